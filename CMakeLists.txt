@@ -1,0 +1,61 @@
+cmake_minimum_required(VERSION 3.18)
+project(lowp_ops LANGUAGES CXX)
+
+option(LOWP_BUILD_PYTHON "Build the Python module" ON)
+option(LOWP_BUILD_SELF_TEST "Build the kernels' stand-alone test, for emulated processors" OFF)
+option(LOWP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# No -ffast-math and no -march=native: results must be exact, and one binary serves all processors.
+# The codec has no multiply followed by an add, so contraction only reaches the matmuls.
+add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-strict-aliasing)
+if(LOWP_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(lowp_cpu STATIC
+  csrc/cpu/blocked.cpp
+  csrc/cpu/codec.cpp
+  csrc/cpu/epilogue.cpp
+  csrc/cpu/matmul.cpp
+  csrc/cpu/memory.cpp
+  csrc/cpu/plan.cpp
+  csrc/cpu/thin.cpp
+  csrc/cpu/threads.cpp
+  csrc/cpu/tiers.cpp
+  csrc/cpu/tiling.cpp
+  csrc/cpu/kernels/portable.cpp)
+target_include_directories(lowp_cpu PUBLIC csrc)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512bf16)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC 12's own AVX-512 headers trip these warnings.
+    list(APPEND avx512_flags -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
+  target_sources(lowp_cpu PRIVATE csrc/cpu/kernels/avx2.cpp csrc/cpu/kernels/avx512.cpp)
+  set_source_files_properties(csrc/cpu/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+  set_source_files_properties(csrc/cpu/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+  set_source_files_properties(csrc/cpu/tiers.cpp PROPERTIES COMPILE_DEFINITIONS LOWP_X86_TIERS)
+endif()
+
+if(LOWP_BUILD_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp)
+  target_link_libraries(_cpu PRIVATE lowp_cpu)
+endif()
+
+if(LOWP_BUILD_SELF_TEST)
+  add_executable(self_test tests/native/self_test.cpp)
+  target_link_libraries(self_test PRIVATE lowp_cpu)
+endif()

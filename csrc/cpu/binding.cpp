@@ -1,0 +1,58 @@
+// The Python module. A tensor crosses as (address, dtype, sizes, strides), so nothing links to torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/codec.h"
+#include "cpu/matmul.h"
+#include "cpu/threads.h"
+#include "cpu/tiers.h"
+
+namespace py = pybind11;
+
+template <>
+struct py::detail::type_caster<lowp::Tensor> {
+  PYBIND11_TYPE_CASTER(lowp::Tensor, const_name("tuple"));
+
+  bool load(handle source, bool convert) {
+    make_caster<std::tuple<uintptr_t, int, lowp::Sizes, lowp::Sizes>> fields;
+    if (!fields.load(source, convert)) return false;
+    auto [address, dtype, sizes, strides] =
+        cast_op<std::tuple<uintptr_t, int, lowp::Sizes, lowp::Sizes>>(std::move(fields));
+    value = {reinterpret_cast<char*>(address), lowp::DType(dtype), std::move(sizes),
+             std::move(strides)};
+    return true;
+  }
+};
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace lowp;
+  using Optional = std::optional<Tensor>;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  module.attr("FLOAT32") = int(DType::kFloat32);
+  module.attr("BFLOAT16") = int(DType::kBFloat16);
+  module.attr("FLOAT16") = int(DType::kFloat16);
+  module.attr("CODES") = int(DType::kCodes);
+
+  module.def("supported_tiers", supported_tiers);
+  module.def("current_tier", current_tier);
+  module.def("set_tier", set_tier);
+  module.def("set_thread_pool", [](uintptr_t parallel_for, uintptr_t get_num_threads) {
+    set_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
+                     reinterpret_cast<decltype(ThreadPool::get_num_threads)>(get_num_threads)});
+  });
+
+  module.def("amax", amax, without_gil);
+  module.def("quantize", quantize, without_gil);
+  module.def("encode", encode, without_gil);
+  module.def("dequantize", dequantize, without_gil);
+  module.def(
+      "matmul",
+      [](Tensor a, Tensor b, Optional a_scale, Optional b_scale, Optional bias, std::string layout,
+         Tensor out, const std::optional<Sizes>& group_ends) {
+        const MatmulArgs args = {std::move(a),    std::move(b),      std::move(a_scale), std::move(b_scale),
+                                 std::move(bias), std::move(layout), std::move(out)};
+        group_ends ? grouped_matmul(args, *group_ends) : matmul(args);
+      },
+      without_gil);
+}

@@ -1,0 +1,18 @@
+// amax, quantize, encode and dequantize. Outputs and scales are contiguous, and a scale's shape
+// gives the blocks. Rows of dimension 0 from `valid_rows` on count as zeros.
+#pragma once
+
+#include <optional>
+
+#include "cpu/tensor.h"
+
+namespace lowp {
+
+void amax(const Tensor& x, std::optional<int64_t> valid_rows, const Tensor& out);
+void quantize(const Tensor& x, float target, bool hybrid, std::optional<int64_t> valid_rows,
+              const Tensor& codes, const Tensor& scale);
+void encode(const Tensor& x, const std::optional<Tensor>& scale, bool hybrid, bool saturate,
+            const Tensor& codes);
+void dequantize(const Tensor& codes, const std::optional<Tensor>& scale, const Tensor& out);
+
+}  // namespace lowp

@@ -1,0 +1,164 @@
+// The multiplying loops, and the epilogue that turns their float32 sums into results.
+#pragma once
+
+#include "cpu/kernels/pack_kernels.h"
+
+namespace lowp {
+namespace {
+
+// kRows by kPanels registers of sums. Each step broadcasts one word of every row of `a` against
+// one register of every panel of `b`.
+template <class Math, int kRows, int kPanels>
+void tile(const TileArgs& args) {
+  Floats sums[kRows][kPanels] = {};
+  const uint32_t* a = args.a;
+  const uint32_t* b = args.b.data;
+  const int64_t panel_stride = args.b.stride;
+  const auto step = [&]() LOWP_INLINE_LAMBDA {
+    Words columns[kPanels];
+    LOWP_UNROLL
+    for (int p = 0; p < kPanels; ++p) columns[p] = load<Words>(b + p * panel_stride);
+    LOWP_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Words row = splat(a[r]);
+      LOWP_UNROLL
+      for (int p = 0; p < kPanels; ++p) sums[r][p] = Math::multiply_add(sums[r][p], row, columns[p]);
+    }
+    a += kLanes;
+    b += kLanes;
+  };
+  for (int64_t i = 0; i < args.prefetch_count; ++i) {
+    prefetch(args.prefetch[i], 0);
+    step();
+  }
+  for (int64_t i = args.prefetch_count; i < args.steps; ++i) step();
+
+  const TileArgs end = args;  // a copy, which the stores cannot alias
+  LOWP_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    LOWP_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      float* target = end.sums.data + r * end.sums.stride + p * kLanes;
+      Floats sum = sums[r][p];
+      if (end.a_scales) sum *= load<Floats>(end.b_scales + p * kLanes) * end.a_scales[r];
+      store(target, end.accumulate ? load<Floats>(target) + sum : sum);
+    }
+  }
+}
+
+// Dot products of kRows rows of `a` with kWidth rows of codes, over [start, start + size) of K.
+template <class Math, int kRows, int kWidth>
+LOWP_INLINE void dot_span(const ThinArgs& args, const char* const (&b)[kWidth], int64_t start,
+                          int64_t size, Floats (&sums)[kRows][kWidth]) {
+  constexpr int kVectors = 4 / Math::kDepth;
+  in_steps<kChunk>(size, [&](int64_t offset, int64_t count) LOWP_INLINE_LAMBDA {
+    const int64_t at = start + offset;
+    const uint32_t* a = args.a + uint64_t(at) / Math::kDepth;
+    LOWP_UNROLL
+    for (int w = 0; w < kWidth; ++w) {
+      prefetch(b[w], at + kWidth * args.b.stride);
+      Words values[kVectors];
+      Math::decode(load_bytes(b[w] + at, count), values);
+      LOWP_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        LOWP_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Words row = load<Words>(a + r * args.a_stride + i * kLanes);
+          sums[r][w] = Math::multiply_add(sums[r][w], row, values[i]);
+        }
+      }
+    }
+  });
+}
+
+template <class Math, int kRows, int kWidth, bool kScaled>
+void dot_rows(const ThinArgs args) {
+  for (int64_t first = 0; first < args.b.rows; first += kWidth) {
+    // Past the last row it is read again, and those sums land in the padding.
+    const char* b[kWidth];
+    LOWP_UNROLL
+    for (int w = 0; w < kWidth; ++w) {
+      b[w] = args.b.data + lesser(first + w, args.b.rows - 1) * args.b.stride;
+    }
+    Floats sums[kRows][kWidth] = {};
+    if constexpr (kScaled) {
+      const float* scales = args.b_scales + first;
+      for (int64_t at = 0; at < args.b.k; at += args.segment, scales += args.sums.stride) {
+        Floats partial[kRows][kWidth] = {};
+        dot_span<Math>(args, b, at, lesser(args.segment, args.b.k - at), partial);
+        LOWP_UNROLL
+        for (int i = 0; i < kRows * kWidth; ++i) {
+          sums[i / kWidth][i % kWidth] += partial[i / kWidth][i % kWidth] * scales[i % kWidth];
+        }
+      }
+    } else {
+      dot_span<Math>(args, b, 0, args.b.k, sums);
+    }
+    LOWP_UNROLL
+    for (int i = 0; i < kRows * kWidth; ++i) {
+      const int r = i / kWidth, w = i % kWidth;
+      args.sums.data[r * args.sums.stride + first + w] += sum_lanes(sums[r][w]);
+    }
+  }
+}
+
+template <class Math, int kRows>
+void dot(const ThinArgs& args) {
+  constexpr int kFit = Math::kDotSums / kRows;
+  constexpr int kWidth = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
+  constexpr int kScaledWidth = kFit >= 8 ? 4 : kFit >= 4 ? 2 : 1;
+  if (args.b_scales) return dot_rows<Math, kRows, kScaledWidth, true>(args);
+  dot_rows<Math, kRows, kWidth, false>(args);
+}
+
+// Walks a band of K from left to right, so that memory sees a few long streams.
+template <class Math, int kRows>
+void axpy(const ThinArgs& source) {
+  constexpr int64_t kBand = 8;
+  const ThinArgs args = source;
+  const Block& b = args.b;
+  for (int64_t band = 0; band < b.k; band += kBand) {
+    in_steps<kChunk>(b.rows, [&](int64_t column, int64_t count) LOWP_INLINE_LAMBDA {
+      const auto sum_at = [&](int i) LOWP_INLINE_LAMBDA {
+        return args.sums.data + i / 4 * args.sums.stride + column + i % 4 * kLanes;
+      };
+      Floats sums[kRows * 4];
+      LOWP_UNROLL
+      for (int i = 0; i < kRows * 4; ++i) sums[i] = load<Floats>(sum_at(i));
+      const int64_t height = lesser(kBand, b.k - band);
+      in_steps<Math::kDepth>(height, [&](int64_t offset, int64_t depth) LOWP_INLINE_LAMBDA {
+        const char* codes = b.data + (band + offset) * b.stride + column;
+        for (int i = 0; i < Math::kDepth; ++i) prefetch(codes, (kBand + i) * b.stride);
+        Words values[4];
+        decode_across_k<Math>(codes, b.stride, depth, count, values);
+        const uint32_t* a = args.a + uint64_t(band + offset) / Math::kDepth;
+        LOWP_UNROLL
+        for (int i = 0; i < kRows * 4; ++i) {
+          sums[i] = Math::multiply_add(sums[i], splat(a[i / 4 * args.a_stride]), values[i % 4]);
+        }
+      });
+      LOWP_UNROLL
+      for (int i = 0; i < kRows * 4; ++i) store(sum_at(i), sums[i]);
+    });
+  }
+}
+
+void finish(Sums sums, int64_t rows, int64_t columns, const Epilogue& source) {
+  const Epilogue epilogue = source;
+  with_float_type(epilogue.out_dtype, [&](auto tag) LOWP_INLINE_LAMBDA {
+    constexpr DType kType = decltype(tag)::kType;
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* sum = sums.data + row * sums.stride;
+      const float row_scale = epilogue.row_scales[row];
+      char* out = epilogue.out + row * epilogue.out_stride * size_of(kType);
+      in_steps<kLanes>(columns, [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
+        const Floats scale = load<Floats>(epilogue.column_scales + at) * row_scale;
+        const Floats result = load<Floats>(sum + at) * scale + load<Floats>(epilogue.bias + at);
+        store_floats<kType>(out + at * size_of(kType), result, count);
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace lowp

@@ -1,0 +1,132 @@
+// The table of inner loops that each instruction set fills in. The drivers one folder up tile,
+// thread and stage the work, and reach the hardware only through this table.
+#pragma once
+
+#include <cstdint>
+
+namespace lowp {
+
+enum class DType { kFloat32, kBFloat16, kFloat16, kCodes };
+
+static constexpr int64_t size_of(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kCodes ? 1 : 2;
+}
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+constexpr int kCacheLine = 64;
+
+// Consecutive elements, in runs that each share one scale. The first run may be cut short.
+struct Line {
+  int64_t size;
+  int64_t first_run;
+  int64_t run;
+};
+
+struct EncodeMode {
+  bool hybrid;
+  bool saturate;
+};
+
+struct CodecKernels {
+  // Raises each run's entry of `maxima` to the float32 bits of its largest magnitude.
+  void (*amax)(const char* x, DType, const Line&, uint32_t* maxima);
+  void (*encode)(const char* x, DType, const Line&, const float* scales, EncodeMode, char* codes);
+  void (*decode)(const char* codes, const Line&, const float* scales, DType, char* out);
+};
+
+// A matmul operand is a set of rows that run along K, and so is its scale.
+struct Scale {
+  const float* data;   // null means 1
+  int64_t row_stride;  // 0 where one scale covers the dimension
+  int64_t k_stride;
+  int64_t row_block;
+  int64_t k_block;
+};
+
+// Rows that are contiguous in one direction and `stride` elements apart in the other.
+struct Block {
+  const char* data;
+  DType dtype;
+  int64_t stride;
+  int64_t rows;
+  int64_t k;
+};
+
+// Packed rows. A word holds `Engine::depth` consecutive values of one row, and a panel holds
+// `Engine::lanes` rows as [word along K][row]. Rows and K are padded with zeros.
+struct Panels {
+  uint32_t* data;
+  int64_t stride;  // words from one panel to the next
+};
+
+// Float32 sums, with rows padded to whole cache lines.
+struct Sums {
+  float* data;
+  int64_t stride;
+};
+
+struct TileArgs {
+  const uint32_t* a;  // the tile's first row within its panel
+  Panels b;
+  int64_t steps;  // words along K
+  Sums sums;
+  bool accumulate;
+  const float* a_scales;  // both or neither: they multiply this call's partial sums
+  const float* b_scales;
+  const char* const* prefetch;  // cache lines to ask for, one a step
+  int64_t prefetch_count;
+};
+
+// A few rows of `a`, as words in their natural order, against codes that are read in place.
+struct ThinArgs {
+  const uint32_t* a;
+  int64_t a_stride;
+  Block b;
+  Sums sums;  // added to
+  // For `dot` only, and optional: [segment of K][row of b], laid out like `sums`.
+  const float* b_scales;
+  int64_t segment;
+};
+
+struct Epilogue {
+  const float* row_scales;
+  const float* column_scales;  // this and `bias` are padded like the sums
+  const float* bias;
+  char* out;
+  DType out_dtype;
+  int64_t out_stride;
+};
+
+constexpr int kMaxTileRows = 8;
+constexpr int kMaxTilePanels = 3;
+constexpr int kMaxThinRows = 4;
+
+// The matmul kernels around one multiply-add instruction.
+struct Engine {
+  int lanes;
+  int depth;
+  int tile_rows;
+  int tile_panels;
+  void (*pack_along_k)(const Block&, Panels);
+  void (*pack_across_k)(const Block&, Panels);  // codes only
+  void (*pack_row)(const char* row, DType, int64_t k, uint32_t* words);
+  void (*tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&);  // by [rows - 1][panels - 1]
+  void (*dot[kMaxThinRows])(const ThinArgs&);                   // b contiguous along K
+  void (*axpy[kMaxThinRows])(const ThinArgs&);                  // b contiguous across K
+};
+
+struct Kernels {
+  CodecKernels codec;
+  Engine float32;
+  const Engine* bfloat16;  // null without a bfloat16 dot product
+  // Multiplies float32 panels, which hold `rows` by `k` from (`row0`, `k0`), by their scales.
+  void (*scale_panels)(Panels, const Scale&, int64_t row0, int64_t rows, int64_t k0, int64_t k);
+  void (*finish)(Sums, int64_t rows, int64_t columns, const Epilogue&);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+}  // namespace lowp

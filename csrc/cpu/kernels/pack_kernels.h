@@ -1,0 +1,143 @@
+// Turns blocks of codes or floats into the panels that the tile kernel multiplies.
+//
+// `Math` says what a word is: one float32 (Float32Math in table.h) or a pair of bfloat16.
+#pragma once
+
+#include "cpu/kernels/vectors.h"
+
+namespace lowp {
+namespace {
+
+// Each row gives one register of K. Transposing the codes, four to a word, before decoding them
+// takes a half or a quarter of the shuffles that transposing the values would.
+template <class Math>
+LOWP_INLINE void pack_codes_panel(const char* rows, int64_t stride, int64_t count, int64_t k,
+                                  uint32_t* panel) {
+  constexpr int kVectors = 4 / Math::kDepth;
+  in_steps<kChunk>(k, [&](int64_t at, int64_t left) LOWP_INLINE_LAMBDA {
+    Words codes[kLanes];
+    LOWP_UNROLL
+    for (int row = 0; row < kLanes; ++row) {
+      codes[row] = row < count ? load_bytes(rows + row * stride + at, left) : Words{};
+    }
+    transpose(codes);
+    uint32_t* target = panel + at / Math::kDepth * kLanes;
+    LOWP_UNROLL
+    for (int quad = 0; quad < kLanes; ++quad) {
+      Words values[kVectors];
+      Math::decode_transposed(codes[quad], values);
+      LOWP_UNROLL
+      for (int i = 0; i < kVectors; ++i) store(target + (quad * kVectors + i) * kLanes, values[i]);
+    }
+  });
+}
+
+template <class Math, DType kType>
+void pack_floats_panel(const char* rows, int64_t stride, int64_t count, int64_t k,
+                       uint32_t* panel) {
+  in_steps<kLanes * Math::kDepth>(k, [&](int64_t at, int64_t left) LOWP_INLINE_LAMBDA {
+    Words words[kLanes];
+    LOWP_UNROLL
+    for (int row = 0; row < kLanes; ++row) {
+      words[row] = row < count ? Math::template load_floats<kType>(
+                                     rows + (row * stride + at) * size_of(kType), left)
+                               : Words{};
+    }
+    transpose(words);
+    LOWP_UNROLL
+    for (int i = 0; i < kLanes; ++i) store(panel + (at / Math::kDepth + i) * kLanes, words[i]);
+  });
+}
+
+template <class Math>
+void pack_along_k(const Block& source, Panels panels) {
+  const Block block = source;  // a copy, which the stores cannot alias
+  in_steps<kLanes>(block.rows, [&](int64_t row, int64_t count) LOWP_INLINE_LAMBDA {
+    const char* rows = block.data + row * block.stride * size_of(block.dtype);
+    uint32_t* panel = panels.data + row / kLanes * panels.stride;
+    if (block.dtype == DType::kCodes) {
+      return pack_codes_panel<Math>(rows, block.stride, count, block.k, panel);
+    }
+    with_float_type(block.dtype, [&](auto tag) {
+      pack_floats_panel<Math, decltype(tag)::kType>(rows, block.stride, count, block.k, panel);
+    });
+  });
+}
+
+// One word along K for each of `count` rows that lie side by side. `depth` values of K remain.
+template <class Math>
+LOWP_INLINE void decode_across_k(const char* codes, int64_t stride, int64_t depth, int64_t count,
+                                 Words (&values)[4]) {
+  Words lines[Math::kDepth];
+  LOWP_UNROLL
+  for (int i = 0; i < Math::kDepth; ++i) {
+    lines[i] = i < depth ? load_bytes(codes + i * stride, count) : Words{};
+  }
+  Math::decode_interleaved(lines, values);
+}
+
+// Writes panels in fours.
+template <class Math>
+void pack_across_k(const Block& source, Panels panels) {
+  const Block block = source;
+  in_steps<Math::kDepth>(block.k, [&](int64_t k, int64_t depth) LOWP_INLINE_LAMBDA {
+    in_steps<kChunk>(block.rows, [&](int64_t row, int64_t count) LOWP_INLINE_LAMBDA {
+      Words values[4];
+      decode_across_k<Math>(block.data + k * block.stride + row, block.stride, depth, count, values);
+      uint32_t* target = panels.data + row / kLanes * panels.stride + k / Math::kDepth * kLanes;
+      LOWP_UNROLL
+      for (int i = 0; i < 4; ++i) store(target + i * panels.stride, values[i]);
+    });
+  });
+}
+
+// Pads the row with zeros to a whole register of codes.
+template <class Math>
+void pack_row(const char* row, DType dtype, int64_t k, uint32_t* words) {
+  constexpr int kVectors = 4 / Math::kDepth;
+  in_steps<kChunk>(k, [&](int64_t at, int64_t left) LOWP_INLINE_LAMBDA {
+    Words values[kVectors];
+    if (dtype == DType::kCodes) {
+      Math::decode(load_bytes(row + at, left), values);
+    } else {
+      with_float_type(dtype, [&](auto tag) LOWP_INLINE_LAMBDA {
+        constexpr DType kType = decltype(tag)::kType;
+        for (int i = 0; i < kVectors; ++i) {
+          const int64_t skip = i * kLanes * Math::kDepth;
+          const char* source = row + (at + skip) * size_of(kType);
+          values[i] = Math::template load_floats<kType>(source, left - skip);
+        }
+      });
+    }
+    for (int i = 0; i < kVectors; ++i) store(words + at / Math::kDepth + i * kLanes, values[i]);
+  });
+}
+
+void scale_panels(Panels panels, const Scale& source, int64_t row0, int64_t rows, int64_t k0,
+                  int64_t k) {
+  const Scale scale = source;
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    int64_t offsets[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      offsets[lane] = (row0 + lesser(row + lane, rows - 1)) / scale.row_block * scale.row_stride;
+    }
+    const bool uniform = offsets[0] == offsets[kLanes - 1];
+    uint32_t* panel = panels.data + row / kLanes * panels.stride;
+    const Line line = {k, scale.k_block - k0 % scale.k_block, scale.k_block};
+    const float* first = scale.data + k0 / scale.k_block * scale.k_stride;
+    for_each_run(line, [&](int64_t start, int64_t count, int64_t index) LOWP_INLINE_LAMBDA {
+      const float* scales = first + index * scale.k_stride;
+      Floats factors = splat(scales[offsets[0]]);
+      if (!uniform) {
+        LOWP_UNROLL
+        for (int lane = 1; lane < kLanes; ++lane) factors[lane] = scales[offsets[lane]];
+      }
+      for (int64_t i = start; i < start + count; ++i) {
+        store(panel + i * kLanes, load<Floats>(panel + i * kLanes) * factors);
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace lowp

@@ -1,0 +1,65 @@
+// Instantiates the kernel templates for the including file's instruction set.
+#pragma once
+
+#include "cpu/kernels/codec_kernels.h"
+#include "cpu/kernels/gemm_kernels.h"
+
+namespace lowp {
+namespace {
+
+// A tile is kTileRows by kTilePanels registers, and the dot kernel keeps up to kDotSums registers.
+template <int kRows, int kPanels, int kSums>
+struct Float32Math {
+  static constexpr int kDepth = 1, kTileRows = kRows, kTilePanels = kPanels, kDotSums = kSums;
+
+  static LOWP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
+    return sum + Floats(a) * Floats(b);
+  }
+  template <DType kType>
+  static LOWP_INLINE Words load_floats(const char* source, int64_t count) {
+    return Words(to_float32<kType>(load_raw<kType>(source, count)));
+  }
+  static LOWP_INLINE void decode(Words codes, Words (&values)[4]) { decode_chunk(codes, values); }
+  static LOWP_INLINE void decode_transposed(Words codes, Words (&values)[4]) {
+    decode_quads(codes, values);
+  }
+  static LOWP_INLINE void decode_interleaved(const Words (&lines)[1], Words (&values)[4]) {
+    decode_chunk(lines[0], values);
+  }
+};
+
+template <class Math, int kRows = Math::kTileRows, int kPanels = Math::kTilePanels>
+constexpr void add_tiles(Engine& engine) {
+  engine.tile[kRows - 1][kPanels - 1] = tile<Math, kRows, kPanels>;
+  if constexpr (kPanels > 1) {
+    add_tiles<Math, kRows, kPanels - 1>(engine);
+  } else if constexpr (kRows > 1) {
+    add_tiles<Math, kRows - 1>(engine);
+  }
+}
+
+template <class Math>
+constexpr Engine make_engine() {
+  static_assert(kLanes % Math::kTileRows == 0, "a tile's rows lie in one panel");
+  Engine engine = {kLanes,
+                   Math::kDepth,
+                   Math::kTileRows,
+                   Math::kTilePanels,
+                   pack_along_k<Math>,
+                   pack_across_k<Math>,
+                   pack_row<Math>,
+                   {},
+                   {dot<Math, 1>, dot<Math, 2>, dot<Math, 3>, dot<Math, 4>},
+                   {axpy<Math, 1>, axpy<Math, 2>, axpy<Math, 3>, axpy<Math, 4>}};
+  add_tiles<Math>(engine);
+  return engine;
+}
+
+template <class Math>
+constexpr Kernels make_kernels(const Engine* bfloat16 = nullptr) {
+  return {
+      {amax_line, encode_line, decode_line}, make_engine<Math>(), bfloat16, scale_panels, finish};
+}
+
+}  // namespace
+}  // namespace lowp

@@ -1,0 +1,148 @@
+// Vector types and helpers for the kernel templates.
+//
+// Each instruction set's file defines LOWP_LANES, includes this header, defines the primitives
+// declared here, and then includes table.h. All of it is in an unnamed namespace and uses no
+// standard templates, so that the linker cannot pick AVX-512 code for another tier.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "common/hifloat8.h"
+#include "cpu/kernels/kernels.h"
+
+#define LOWP_INLINE inline __attribute__((always_inline))
+#define LOWP_INLINE_LAMBDA __attribute__((always_inline))
+#define LOWP_UNROLL _Pragma("GCC unroll 16")
+
+namespace lowp {
+namespace {
+
+constexpr int kLanes = LOWP_LANES;
+constexpr int kChunk = 4 * kLanes;  // the codes in one register
+
+typedef float Floats __attribute__((vector_size(kChunk)));
+typedef int32_t Ints __attribute__((vector_size(kChunk)));
+typedef uint32_t Words __attribute__((vector_size(kChunk)));
+typedef int16_t Shorts __attribute__((vector_size(kChunk)));
+
+// Counts are in bytes or elements as named, and may lie outside one register: a load fills what it
+// does not read with zeros, and neither loads nor stores touch memory past the count.
+LOWP_INLINE Words load_bytes(const char* source, int64_t bytes);
+LOWP_INLINE void store_bytes(char* target, Words value, int64_t bytes);
+LOWP_INLINE Words load_halves(const char* source, int64_t count);  // zero-extended
+LOWP_INLINE void store_halves(char* target, Words value, int64_t count);
+LOWP_INLINE Floats from_float16(Words halves);
+LOWP_INLINE Words to_float16(Floats values);
+LOWP_INLINE void transpose(Words (&rows)[kLanes]);
+LOWP_INLINE float sum_lanes(Floats values);
+LOWP_INLINE int32_t max_lane(Ints values);
+// The inputs are float32 quotients, whose NaNs are quiet.
+LOWP_INLINE Words encode_chunk(const Ints (&quotients)[4], bool saturate);
+LOWP_INLINE void decode_chunk(Words codes, Words (&values)[4]);
+// Like decode_chunk, but values[i] takes byte i of each word.
+LOWP_INLINE void decode_quads(Words codes, Words (&values)[4]);
+
+template <class T>
+LOWP_INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+LOWP_INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class Vector>
+LOWP_INLINE Vector load(const void* source) {
+  Vector value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class Vector>
+LOWP_INLINE void store(void* target, Vector value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+// Partial loads and stores for instruction sets that have no byte masks.
+template <class Vector>
+LOWP_INLINE Vector load_prefix(const char* source, int64_t bytes) {
+  if (bytes >= int64_t(sizeof(Vector))) return load<Vector>(source);
+  char padded[sizeof(Vector)] = {};
+  for (int64_t i = 0; i < bytes; ++i) padded[i] = source[i];
+  return load<Vector>(padded);
+}
+
+template <class Vector>
+LOWP_INLINE void store_prefix(char* target, Vector value, int64_t bytes) {
+  if (bytes >= int64_t(sizeof(Vector))) return store(target, value);
+  char padded[sizeof(Vector)];
+  store(padded, value);
+  for (int64_t i = 0; i < bytes; ++i) target[i] = padded[i];
+}
+
+LOWP_INLINE Words splat(uint32_t value) { return Words{} + value; }
+LOWP_INLINE Floats splat(float value) { return value - Floats{}; }  // adding would lose -0
+
+// The address may lie outside any object, so it is formed as an integer.
+LOWP_INLINE void prefetch(const char* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
+}
+
+// Calls body(start, count) over [0, size). In the main loop, count is the constant `kStep`.
+template <int64_t kStep, class Body>
+LOWP_INLINE void in_steps(int64_t size, Body body) {
+  int64_t start = 0;
+  for (; start + kStep <= size; start += kStep) body(start, kStep);
+  if (start < size) body(start, size - start);
+}
+
+// Calls body(start, count, index of the run).
+template <class Body>
+LOWP_INLINE void for_each_run(const Line& line, Body body) {
+  int64_t index = 0;
+  for (int64_t start = 0, run = line.first_run; start < line.size; start += run, run = line.run) {
+    body(start, lesser(run, line.size - start), index++);
+  }
+}
+
+template <DType kValue>
+struct TypeTag {
+  static constexpr DType kType = kValue;
+};
+
+template <class Body>
+LOWP_INLINE void with_float_type(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(TypeTag<DType::kFloat32>{});
+  if (dtype == DType::kBFloat16) return body(TypeTag<DType::kBFloat16>{});
+  return body(TypeTag<DType::kFloat16>{});
+}
+
+template <DType kType>
+LOWP_INLINE Words load_raw(const char* source, int64_t count) {
+  return kType == DType::kFloat32 ? load_bytes(source, 4 * count) : load_halves(source, count);
+}
+
+template <DType kType>
+LOWP_INLINE Floats to_float32(Words raw) {
+  if constexpr (kType == DType::kFloat16) return from_float16(raw);
+  return Floats(kType == DType::kBFloat16 ? raw << 16 : raw);
+}
+
+// By hand, because the AVX-512 conversion flushes subnormals.
+LOWP_INLINE Words to_bfloat16(Floats values) {
+  const Words bits = Words(values);
+  const Words rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  return (values == values ? rounded : splat(hif8::kFloatNan)) >> 16;
+}
+
+template <DType kType>
+LOWP_INLINE void store_floats(char* target, Floats values, int64_t count) {
+  if constexpr (kType == DType::kFloat32) store_bytes(target, Words(values), 4 * count);
+  if constexpr (kType == DType::kBFloat16) store_halves(target, to_bfloat16(values), count);
+  if constexpr (kType == DType::kFloat16) store_halves(target, to_float16(values), count);
+}
+
+}  // namespace
+}  // namespace lowp

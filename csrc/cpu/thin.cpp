@@ -1,0 +1,74 @@
+// Products with a few rows, where reading b is the cost: its codes are decoded in registers and
+// never stored. Only the rows of a are unpacked.
+#include <algorithm>
+
+#include "cpu/epilogue.h"
+
+namespace lowp {
+namespace {
+
+// With more rows than one kernel takes, b is read in strips that stay cached for the second call.
+constexpr int64_t kStripBytes = 16384;
+
+ThinArgs strip_of(ThinArgs args, const Plan& plan, int64_t start, int64_t size) {
+  args.b.data += start * args.b.stride;
+  if (plan.method == Method::kAxpy) {
+    args.a += start / plan.engine->depth;
+    args.b.k = std::min(size, args.b.k - start);
+    return args;
+  }
+  args.b.rows = std::min(size, args.b.rows - start);
+  args.sums.data += start;
+  if (args.b_scales) args.b_scales += start;
+  return args;
+}
+
+void multiply_rows(const ThinArgs& args, const Plan& plan, int64_t rows) {
+  const bool dot = plan.method == Method::kDot;
+  const auto& kernels = dot ? plan.engine->dot : plan.engine->axpy;
+  if (rows <= kMaxThinRows) return kernels[rows - 1](args);
+  const int64_t lines = dot ? args.b.rows : args.b.k;
+  const int64_t strip = round_up(ceil_div(kStripBytes, dot ? args.b.k : args.b.rows), 8);
+  for (int64_t start = 0; start < lines; start += strip) {
+    for (int64_t row = 0; row < rows; row += kMaxThinRows) {
+      ThinArgs piece = strip_of(args, plan, start, strip);
+      piece.a += row * args.a_stride;
+      piece.sums.data += row * args.sums.stride;
+      kernels[std::min<int64_t>(kMaxThinRows, rows - row) - 1](piece);
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_thin(const Product& product, const Plan& plan, const Part& part) {
+  thread_local Scratch<uint32_t> a_scratch;
+  thread_local Scratch<float> scale_scratch;
+  const Engine& engine = *plan.engine;
+  const Operand& b = product.b;
+  const bool scaled = plan.scaling == Scaling::kPartialSums;
+
+  const Sums sums = reserve_sums(part.rows, part.columns);
+  std::fill_n(sums.data, part.rows * sums.stride, 0.0f);
+  for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
+    const int64_t k = std::min(plan.k_step, product.k - k0);
+    const int64_t a_stride = round_up(k, kCacheLine) / engine.depth + engine.lanes;
+    uint32_t* a = a_scratch.reserve(part.rows * a_stride);
+    const Strided source = with_contiguous_rows(product.a.from(part.row, k0), part.rows, k);
+    for (int64_t row = 0; row < part.rows; ++row) {
+      const char* data = source.data + row * source.row_stride * size_of(source.dtype);
+      engine.pack_row(data, source.dtype, k, a + row * a_stride);
+    }
+    float* scales = scaled ? scale_scratch.reserve(k / plan.segment * sums.stride) : nullptr;
+    for (int64_t i = 0; scaled && i < k / plan.segment; ++i) {
+      read_scales(b.scale, part.column, part.columns, k0 + i * plan.segment, sums.stride,
+                  scales + i * sums.stride);
+    }
+    const int64_t b_stride = plan.method == Method::kDot ? b.row_stride : b.k_stride;
+    const Block codes = {b.from(part.column, k0).data, b.dtype, b_stride, part.columns, k};
+    multiply_rows({a, a_stride, codes, sums, scales, plan.segment}, plan, part.rows);
+  }
+  PartWriter(product, plan, part, true, !scaled).write(sums, {0, part.rows, 0, part.columns});
+}
+
+}  // namespace lowp

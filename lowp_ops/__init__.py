@@ -1,0 +1,28 @@
+"""HiFloat8 tensors and kernels for PyTorch. Importing this registers `torch.ops.lowp.*`."""
+
+from lowp_ops import _ops, nn  # noqa: F401
+from lowp_ops._backends import available_backends, use_backend
+from lowp_ops._convert import convert, revert
+from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
+from lowp_ops._functional import linear
+from lowp_ops._quantizer import HiFloat8Quantizer
+from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
+from lowp_ops._tensor import QuantizedTensor, hifloat8_matmul
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GRADIENT_FORMAT_MAX",
+    "INPUT_WEIGHT_FORMAT_MAX",
+    "HiFloat8LinearStrategy",
+    "HiFloat8Quantizer",
+    "LinearStrategy",
+    "QuantizedTensor",
+    "available_backends",
+    "convert",
+    "hifloat8_matmul",
+    "linear",
+    "nn",
+    "revert",
+    "use_backend",
+]

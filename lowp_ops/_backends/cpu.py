@@ -1,0 +1,126 @@
+"""Adapter for the native SIMD kernels in csrc/cpu. Importing it fails if they cannot run."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lowp_ops._backends.groups import group_ends
+from lowp_ops._backends.interface import BackendUnavailableError, Operands
+
+try:
+    import lowp_ops._backends._cpu as _cpu
+except ModuleNotFoundError as error:
+    raise BackendUnavailableError(
+        "its native module was not built, as happens when the installer finds no working C++ "
+        "compiler. Install GCC 10+ or Clang 12+, then reinstall lowp-ops with pip's "
+        "--force-reinstall --no-deps --no-cache-dir"
+    ) from error
+except ImportError as error:
+    raise BackendUnavailableError(
+        f"its native module does not load ({error}). Rebuild lowp-ops on this machine"
+    ) from error
+
+TIERS = ("portable", "avx2", "avx512")
+
+_View = tuple[int, int, Sequence[int], Sequence[int]]
+_DTYPES = {
+    torch.float32: _cpu.FLOAT32,
+    torch.bfloat16: _cpu.BFLOAT16,
+    torch.float16: _cpu.FLOAT16,
+    torch.uint8: _cpu.CODES,
+}
+
+
+def _choose_tier() -> None:
+    cap = os.environ.get("LOWP_CPU_ISA") or TIERS[-1]
+    if cap not in TIERS:
+        raise ValueError(f"LOWP_CPU_ISA must be one of {', '.join(TIERS)}, got {cap!r}")
+    _cpu.set_tier(_cpu.supported_tiers()[: TIERS.index(cap) + 1][-1])
+
+
+def _borrow_torch_threads() -> None:
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = library.torch_parallel_for, library.torch_get_num_threads
+    except (OSError, AttributeError) as error:
+        raise BackendUnavailableError(
+            f"torch {torch.__version__} does not expose its thread pool ({error}). "
+            "Install torch 2.11 or later"
+        ) from error
+    _cpu.set_thread_pool(*(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions))
+
+
+_choose_tier()
+_borrow_torch_threads()
+
+
+def describe() -> str:
+    return f"tier {_cpu.current_tier()} (this processor runs {', '.join(_cpu.supported_tiers())})"
+
+
+def _view(tensor: Tensor) -> _View:
+    address = tensor.data_ptr()
+    # Sharding libraries free a parameter by resizing its storage, and keep its shape.
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed")
+    return address, _DTYPES[tensor.dtype], tensor.shape, tensor.stride()
+
+
+def _optional(tensor: Tensor | None) -> _View | None:
+    return None if tensor is None else _view(tensor)
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _row_count(valid_rows: Tensor | None) -> int | None:
+    return None if valid_rows is None else int(valid_rows)
+
+
+def amax(x: Tensor, valid_rows: Tensor | None, out: Tensor) -> None:
+    _cpu.amax(_view(x), _row_count(valid_rows), _view(out))
+
+
+def quantize(
+    x: Tensor, target: float, rounding: str, valid_rows: Tensor | None, codes: Tensor, scale: Tensor
+) -> None:
+    rows = _row_count(valid_rows)
+    _cpu.quantize(_view(x), target, rounding == "hybrid", rows, _view(codes), _view(scale))
+
+
+def encode(x: Tensor, scale: Tensor | None, rounding: str, saturate: bool, codes: Tensor) -> None:
+    scale = _contiguous(scale)  # named, so that a copy outlives the call
+    _cpu.encode(_view(x), _optional(scale), rounding == "hybrid", saturate, _view(codes))
+
+
+def dequantize(codes: Tensor, scale: Tensor | None, out: Tensor) -> None:
+    scale = _contiguous(scale)
+    _cpu.dequantize(_view(codes), _optional(scale), _view(out))
+
+
+def _multiply(operands: Operands, out: Tensor, ends: list[int] | None) -> None:
+    a, b, a_scale, b_scale, bias, layout = operands
+    _cpu.matmul(
+        _view(a),
+        _view(b),
+        _optional(a_scale),
+        _optional(b_scale),
+        _optional(bias),
+        layout,
+        _view(out),
+        ends,
+    )
+
+
+def matmul(operands: Operands, out: Tensor) -> None:
+    _multiply(operands, out, None)
+
+
+def grouped_matmul(
+    operands: Operands, group_list: Tensor, group_list_type: int, out: Tensor
+) -> None:
+    _multiply(operands, out, group_ends(group_list, group_list_type))

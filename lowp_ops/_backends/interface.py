@@ -1,0 +1,55 @@
+"""What a backend implements."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class BackendUnavailableError(RuntimeError):
+    """A backend cannot run here. The message says why, and how to get it."""
+
+
+class Operands(NamedTuple):
+    """The inputs of a dense or grouped matmul, as stored."""
+
+    a: Tensor
+    b: Tensor
+    a_scale: Tensor | None
+    b_scale: Tensor | None
+    bias: Tensor | None
+    layout: str
+
+
+class Backend(Protocol):
+    """Kernels that fill the outputs they are given, every element.
+
+    The arguments have been checked. Outputs are fresh and contiguous, inputs have any strides, and
+    a scale has the rank of its data, so that its shape gives the blocks.
+    """
+
+    def describe(self) -> str:
+        """A line for `python -m lowp_ops info`."""
+
+    def amax(self, x: Tensor, valid_rows: Tensor | None, out: Tensor) -> None: ...
+
+    def quantize(
+        self,
+        x: Tensor,
+        target: float,
+        rounding: str,
+        valid_rows: Tensor | None,
+        codes: Tensor,
+        scale: Tensor,
+    ) -> None: ...
+
+    def encode(
+        self, x: Tensor, scale: Tensor | None, rounding: str, saturate: bool, codes: Tensor
+    ) -> None: ...
+
+    def dequantize(self, codes: Tensor, scale: Tensor | None, out: Tensor) -> None: ...
+
+    def matmul(self, operands: Operands, out: Tensor) -> None: ...
+
+    def grouped_matmul(
+        self, operands: Operands, group_list: Tensor, group_list_type: int, out: Tensor
+    ) -> None: ...

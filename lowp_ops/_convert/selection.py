@@ -1,0 +1,138 @@
+"""Which layers `convert` takes, and why it leaves the others."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from lowp_ops._convert.bypass import is_bypassed
+from lowp_ops._format import FLOAT_DTYPES
+from lowp_ops.nn import HiFloat8Linear
+
+Filter = Callable[[str, nn.Module], bool]
+
+
+def converted_classes() -> dict[type[nn.Module], type[nn.Module]]:
+    """Each plain layer class, and the class that it becomes."""
+    classes: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: HiFloat8Linear}
+    if "transformers.pytorch_utils" in sys.modules:  # otherwise no model holds a Conv1D
+        from transformers.pytorch_utils import Conv1D
+
+        from lowp_ops.nn._conv1d import HiFloat8Conv1D
+
+        classes[Conv1D] = HiFloat8Conv1D
+    return classes
+
+
+def _is_pretrained_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _output_heads(model: Any) -> Iterable[nn.Module]:
+    if (embeddings := model.get_output_embeddings()) is not None:
+        yield embeddings
+    # Classifiers have no output embeddings. A head is what the model adds to its base.
+    if model.base_model is not model:
+        yield from (c for c in model.children() if not any(map(_is_pretrained_model, c.modules())))
+
+
+def _routers(parent: nn.Module) -> Iterable[nn.Module]:
+    children = dict(parent.named_children())
+    beside_experts = any("experts" in name for name in children)
+    for name, child in children.items():
+        is_gate = beside_experts and (name.endswith("gate") or name == "gating")
+        if is_gate or "router" in name or type(child).__name__.endswith("Router"):
+            yield child
+
+
+def _adapters(parent: nn.Module) -> Iterable[nn.Module]:
+    names = getattr(type(parent), "adapter_layer_names", ())  # PEFT's layers list theirs
+    for name, child in parent.named_children():
+        if name in names or name.startswith("lora_") or name in ("adapter", "adapters"):
+            yield child
+
+
+def _roles(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules that are skipped by default, with what they are."""
+    roles: dict[nn.Module, str] = {}
+    for module in model.modules():
+        heads = _output_heads(module) if _is_pretrained_model(module) else ()
+        found = {"output head": heads, "router": _routers(module), "adapter": _adapters(module)}
+        for role, roots in found.items():
+            roles.update({member: role for root in roots for member in root.modules()})
+    return roles
+
+
+def _obstacle(model: nn.Module, layer: nn.Module, names: list[str]) -> str | None:
+    """Why the layer would not really run in HiF8."""
+    for name in filter(None, names):
+        parent_name, _, attribute = name.rpartition(".")
+        parent = model.get_submodule(parent_name)
+        if is_bypassed(parent, attribute):
+            return f"its parent, {type(parent).__name__}, can use the weight without calling it"
+    classes = converted_classes()
+    if type(layer) not in (*classes, *classes.values()):
+        return f"{type(layer).__name__} is an unknown subclass, whose behaviour would be lost"
+    if "forward" in vars(layer):
+        return "its forward has been replaced, as by accelerate's hooks"
+    if layer.weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {layer.weight.dtype}, not float32, bfloat16 or float16"
+    return None
+
+
+def _unsupported(name: str, module: nn.Module) -> str | None:
+    """Why a module that multiplies by large weights of its own is left alone."""
+    if isinstance(module, nn.MultiheadAttention):
+        return "its input projections are not layers"
+    is_stack = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
+    if is_stack and "expert" in f"{name} {type(module).__name__}".lower():
+        return "its experts are 3-D parameters, not layers"
+    return None
+
+
+def _matches(pattern: str, names: Iterable[str]) -> bool:
+    """A pattern matches a whole name, its last components, or those of a parent."""
+    forms = (pattern, f"*.{pattern}", f"{pattern}.*", f"*.{pattern}.*")
+    return any(fnmatchcase(name, form) for name in names for form in forms)
+
+
+def select_layers(
+    model: nn.Module, filter: Filter | None, include: Iterable[str]
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """The layers to convert and the reasons for the rest. A shared layer goes by its first name."""
+    if filter is not None and not callable(filter):
+        raise TypeError(f"convert: filter must be a function (name, module) -> bool, got {filter!r}")
+    aliases = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        aliases[module].append(name)
+    patterns = [include] if isinstance(include, str) else list(include)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"convert: include must hold name patterns, got {pattern!r}")
+        if not any(_matches(pattern, names) for names in aliases.values()):
+            raise ValueError(f"convert: the include pattern {pattern!r} matches no module's name")
+
+    roles, classes = _roles(model), converted_classes()
+    layers, skipped = {}, {}
+    for module, names in aliases.items():
+        name = names[0]
+        if not isinstance(module, tuple(classes)):
+            if reason := _unsupported(name, module):
+                skipped[name] = reason
+            continue
+        reason = _obstacle(model, module, names)
+        if not reason and module in roles and not any(_matches(p, names) for p in patterns):
+            reason = f"{roles[module]} (name it in include to convert it)"
+        if not reason and filter is not None and not filter(name, module):
+            reason = "left out by filter"
+        if not reason:
+            layers[name] = module
+        elif isinstance(module, tuple(classes.values())):
+            skipped[name] = f"{reason}; it keeps its earlier HiF8 strategy"
+        else:
+            skipped[name] = reason
+    return layers, skipped

@@ -1,0 +1,5 @@
+"""Registers `torch.ops.lowp.*`, one file an op."""
+
+from lowp_ops._ops import amax, dequantize, encode, grouped_matmul, matmul, quantize, recompute
+
+__all__ = ["amax", "dequantize", "encode", "grouped_matmul", "matmul", "quantize", "recompute"]

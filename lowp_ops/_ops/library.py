@@ -1,0 +1,47 @@
+"""Registration with torch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("lowp", "DEF")
+
+
+def register(
+    schema: str,
+    outputs: Callable[..., Any],
+    kernel: Callable[..., Any],
+    *,
+    setup_context: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> None:
+    """Defines an op. Without `backward`, its results never require grad.
+
+    `outputs` checks the arguments and allocates the results. It is the fake, and `kernel` starts by
+    calling it, so every backend and meta tensors get the same errors.
+    """
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lowp::{name}", outputs, lib=_library)
+    if backward is None:
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        torch.library.register_autograd(
+            f"lowp::{name}", backward, setup_context=setup_context, lib=_library
+        )
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """After an Autograd fallthrough, autograd would still record what a backend does."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def kernel_scale(scale: Tensor | None, data: Tensor) -> Tensor | None:
+    """A checked scale as backends take it: with the rank of its data."""
+    if scale is None:
+        return None
+    scale = detached(scale)
+    return scale if scale.dim() == data.dim() else scale.reshape([1] * data.dim())

@@ -1,0 +1,86 @@
+"""`hifloat8_matmul`: codes or floats times codes, differentiable in a float `a` and in `bias`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowp_ops._backends import backend_for
+from lowp_ops._backends.interface import Operands
+from lowp_ops._ops.checks import CODES, CODES_OR_FLOATS, Checks
+from lowp_ops._ops.library import kernel_scale, register
+
+LAYOUTS = ("NN", "NT", "TN", "TT")
+
+_check = Checks("hifloat8_matmul")
+
+
+def input_grad_layout(layout: str) -> str:
+    """The layout that multiplies the result's gradient by `b` transposed."""
+    return "NN" if layout[1] == "T" else "NT"
+
+
+def bias_grad(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return grad.sum(0, dtype=torch.promote_types(grad.dtype, dtype)).to(dtype)
+
+
+def _outputs(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    layout: str = "NN",
+    out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    _check.choice("layout", layout, LAYOUTS)
+    _check.tensor("a", a, CODES_OR_FLOATS, rank=2)
+    _check.tensor("b", b, CODES, rank=2, beside=a)
+    m, n = _check.contraction(a, b, layout)
+    _check.matmul_scales(a, b, a_scale, b_scale)
+    _check.bias(bias, (n,), a)
+    return a.new_empty((m, n), dtype=_check.out_dtype(out_dtype, a))
+
+
+def _kernel(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    layout: str = "NN",
+    out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    out = _outputs(a, b, a_scale, b_scale, layout, out_dtype, bias)
+    operands = Operands(a, b, kernel_scale(a_scale, a), kernel_scale(b_scale, b), bias, layout)
+    backend_for(a).matmul(operands, out)
+    return out
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, _, b_scale, ctx.layout, _, bias = inputs
+    ctx.a_dtype = a.dtype if a.requires_grad else None
+    ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+    if a.requires_grad:
+        ctx.save_for_backward(b, b_scale)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_a = None
+    if ctx.a_dtype is not None:
+        b, b_scale = ctx.saved_tensors
+        layout = input_grad_layout(ctx.layout)
+        grad_a = torch.ops.lowp.hifloat8_matmul(grad, b, None, b_scale, layout, ctx.a_dtype)
+        grad_a = grad_a.t() if ctx.layout[0] == "T" else grad_a
+    grad_bias = None if ctx.bias_dtype is None else bias_grad(grad, ctx.bias_dtype)
+    return grad_a, None, None, None, None, None, grad_bias
+
+
+register(
+    "hifloat8_matmul(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, "
+    'str layout="NN", ScalarType? out_dtype=None, Tensor? bias=None) -> Tensor',
+    _outputs,
+    _kernel,
+    setup_context=_setup_context,
+    backward=_backward,
+)

@@ -1,0 +1,47 @@
+"""`hifloat8_quantize`: a scale for each block, and the codes under it."""
+
+import torch
+from torch import Tensor
+
+from lowp_ops._backends import backend_for
+from lowp_ops._ops.checks import Checks
+from lowp_ops._ops.library import detached, register
+
+_check = Checks("hifloat8_quantize")
+
+
+def _outputs(
+    x: Tensor,
+    target: float = 15.0,
+    block: list[int] | None = None,
+    *,
+    rounding: str = "nearest",
+    valid_rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    _check.tensor("x", x)
+    _check.target("target", target)
+    _check.rounding(rounding)
+    _check.valid_rows(valid_rows, x)
+    scale = x.new_empty(_check.scale_shape(x, block), dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=torch.uint8), scale
+
+
+def _kernel(
+    x: Tensor,
+    target: float = 15.0,
+    block: list[int] | None = None,
+    *,
+    rounding: str = "nearest",
+    valid_rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    codes, scale = _outputs(x, target, block, rounding=rounding, valid_rows=valid_rows)
+    backend_for(x).quantize(detached(x), target, rounding, valid_rows, codes, scale)
+    return codes, scale
+
+
+register(
+    "hifloat8_quantize(Tensor x, float target=15.0, int[]? block=None, *, "
+    'str rounding="nearest", Tensor? valid_rows=None) -> (Tensor codes, Tensor scale)',
+    _outputs,
+    _kernel,
+)

@@ -1,0 +1,64 @@
+"""`HiFloat8Quantizer`: how one kind of tensor is scaled and rounded."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from lowp_ops._format import INPUT_WEIGHT_FORMAT_MAX
+from lowp_ops._ops.checks import Checks
+from lowp_ops._tensor import QuantizedTensor
+
+_check = Checks("HiFloat8Quantizer")
+
+
+@dataclasses.dataclass(frozen=True)
+class HiFloat8Quantizer:
+    """Quantizes a matrix, or each matrix of a 3-D stack, scaling its amax to `fp8_max`.
+
+    `granularity` is "tensor" (one scale per matrix), "row" (the row form by rows and the column
+    form by columns) or "none": a direct cast that does not saturate, so `GradScaler` sees overflow.
+    """
+
+    fp8_max: float = INPUT_WEIGHT_FORMAT_MAX
+    granularity: str = "tensor"
+    rounding: str = "nearest"
+
+    def __post_init__(self) -> None:
+        _check.target("fp8_max", self.fp8_max)
+        _check.choice("granularity", self.granularity, ("tensor", "row", "none"))
+        _check.rounding(self.rounding)
+
+    def quantize(
+        self, x: Tensor, *, rowwise: bool = True, colwise: bool = False
+    ) -> QuantizedTensor:
+        """Makes the forms asked for. With one scale per matrix, both are the same buffers."""
+        _check.tensor("x", x)
+        if x.dim() not in (2, 3):
+            raise ValueError(f"HiFloat8Quantizer: x must be 2-D or 3-D, got shape {list(x.shape)}")
+        if not (rowwise or colwise):
+            raise ValueError("HiFloat8Quantizer: rowwise or colwise must be True, got neither")
+        absent = (None, None)
+        if self.granularity == "row":
+            row = self._buffers(x, [1, -1]) if rowwise else absent
+            column = self._buffers(x, [-1, 1]) if colwise else absent
+        else:
+            shared = self._buffers(x, [-1, -1])
+            row, column = shared if rowwise else absent, shared if colwise else absent
+        return QuantizedTensor(
+            x.shape,
+            x.dtype,
+            quantizer=self,
+            row_data=row[0],
+            row_scale=row[1],
+            col_data=column[0],
+            col_scale=column[1],
+        )
+
+    def _buffers(self, x: Tensor, matrix_block: list[int]) -> tuple[Tensor, Tensor | None]:
+        ops = torch.ops.lowp
+        if self.granularity == "none":
+            return ops.hifloat8_encode.default(x, rounding=self.rounding, saturate=False), None
+        block = [1] * (x.dim() - 2) + matrix_block
+        codes, scale = ops.hifloat8_quantize.default(x, self.fp8_max, block, rounding=self.rounding)
+        return codes, scale

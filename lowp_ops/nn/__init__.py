@@ -1,0 +1,5 @@
+"""Modules that compute in HiF8."""
+
+from lowp_ops.nn._linear import HiFloat8Linear
+
+__all__ = ["HiFloat8Linear"]

@@ -1,0 +1,35 @@
+"""`HiFloat8Linear`."""
+
+import torch
+from torch import Tensor
+
+from lowp_ops._functional import apply_linear
+from lowp_ops._strategy import LinearStrategy, strategy_or_default
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 manages the module. `fully_shard` marks all that it does."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+class HiFloat8Linear(torch.nn.Linear):
+    """`nn.Linear` with its three products in HiF8. Parameters and `state_dict` are unchanged."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        strategy: LinearStrategy | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.strategy = strategy_or_default("HiFloat8Linear", strategy)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return apply_linear(input, self.weight, self.bias, self.strategy, sharded=is_sharded(self))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, strategy={self.strategy!r}"
