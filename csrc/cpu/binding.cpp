@@ -1,4 +1,5 @@
-// The Python module. A tensor crosses as (address, dtype, sizes, strides), so nothing links to torch.
+// The Python module. A tensor crosses as (address, dtype, sizes, strides), so nothing links to
+// torch.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -50,8 +51,9 @@ PYBIND11_MODULE(_cpu, module) {
       "matmul",
       [](Tensor a, Tensor b, Optional a_scale, Optional b_scale, Optional bias, std::string layout,
          Tensor out, const std::optional<Sizes>& group_ends) {
-        const MatmulArgs args = {std::move(a),    std::move(b),      std::move(a_scale), std::move(b_scale),
-                                 std::move(bias), std::move(layout), std::move(out)};
+        const MatmulArgs args = {std::move(a),       std::move(b),    std::move(a_scale),
+                                 std::move(b_scale), std::move(bias), std::move(layout),
+                                 std::move(out)};
         group_ends ? grouped_matmul(args, *group_ends) : matmul(args);
       },
       without_gil);

@@ -20,39 +20,46 @@ struct Span {
 // The cache lines that the next packing will read, handed out evenly to the tiles before it.
 class PrefetchQueue {
  public:
-  void clear() { size_ = next_ = 0; }
-
-  void reserve(int64_t elements) { lines_ = scratch_.reserve(capacity_ = elements); }
-
   void add(const Operand& operand, const Span& span) {
     const bool across = operand.runs_across_k();
     if (!across && operand.k_stride != 1) return;
     const int64_t size = size_of(operand.dtype);
-    const int64_t stride = (across ? operand.k_stride : operand.row_stride) * size;
-    const int64_t count = across ? span.k : span.rows, bytes = (across ? span.rows : span.k) * size;
     const char* start = operand.from(span.row, span.k0).data;
-    const char** next = lines_ + size_;
-    for (int64_t i = 0; i < count; ++i) {
-      const uintptr_t begin = uintptr_t(start + i * stride);
-      for (uintptr_t line = begin & -kCacheLine; line < begin + bytes; line += kCacheLine) {
-        *next++ = reinterpret_cast<const char*>(line);
-      }
-    }
-    size_ = next - lines_;
+    const int64_t stride = (across ? operand.k_stride : operand.row_stride) * size;
+    const int64_t bytes = (across ? span.rows : span.k) * size;
+    const bool aligned = (uintptr_t(start) | stride) % kCacheLine == 0;
+    blocks_[count_++] = {start, stride, across ? span.k : span.rows,
+                         ceil_div(bytes, kCacheLine) + !aligned};
   }
 
-  void share_among(int64_t calls) { share_ = ceil_div(size_, calls); }
+  void share_among(int64_t calls, int64_t steps) {
+    int64_t total = 0;
+    for (int i = 0; i < count_; ++i) total += blocks_[i].runs * blocks_[i].length;
+    for (int i = 0; i < count_; ++i) {
+      int64_t& length = blocks_[i].length;
+      length = std::min(length, steps);
+      runs_per_call_[i] = std::min(ceil_div(total, calls * length), steps / length);
+    }
+  }
 
-  void hand_to(TileArgs& args) {
-    args.prefetch = lines_ + next_;
-    args.prefetch_count = std::min({share_, size_ - next_, args.steps});
-    next_ += args.prefetch_count;
+  Lines take() {
+    if (next_ == count_) return {};
+    Lines& left = blocks_[next_];
+    Lines taken = left;
+    taken.runs = std::min(left.runs, runs_per_call_[next_]);
+    left.runs -= taken.runs;
+    if (left.runs == 0) {
+      ++next_;
+    } else {
+      left.start += taken.runs * left.stride;
+    }
+    return taken;
   }
 
  private:
-  Scratch<const char*> scratch_;
-  const char** lines_ = nullptr;
-  int64_t capacity_ = 0, size_ = 0, next_ = 0, share_ = 0;
+  Lines blocks_[2];
+  int64_t runs_per_call_[2];
+  int count_ = 0, next_ = 0;
 };
 
 // An operand's current block, decoded, with the scales of its segments where those are needed.
@@ -60,17 +67,20 @@ class PackedBlock {
  public:
   void pack(const Operand& operand, const Span& span, const Plan& plan) {
     const Engine& engine = *plan.engine;
-    // Packing works in whole cache lines of codes. The extra lanes keep panels off each other's sets.
+    // Packing works in whole cache lines of codes. The extra lanes keep panels off each other's
+    // sets.
     padded_rows_ = round_up(span.rows, kCacheLine);
     panels_.stride = (round_up(span.k, kCacheLine) / engine.depth + 1) * engine.lanes;
     panels_.data = words_.reserve(padded_rows_ / engine.lanes * panels_.stride);
 
     Strided source = operand.from(span.row, span.k0);
     if (operand.runs_across_k()) {
-      engine.pack_across_k({source.data, source.dtype, operand.k_stride, span.rows, span.k}, panels_);
+      engine.pack_across_k({source.data, source.dtype, operand.k_stride, span.rows, span.k},
+                           panels_);
     } else {
       source = with_contiguous_rows(source, span.rows, span.k);
-      engine.pack_along_k({source.data, source.dtype, source.row_stride, span.rows, span.k}, panels_);
+      engine.pack_along_k({source.data, source.dtype, source.row_stride, span.rows, span.k},
+                          panels_);
     }
 
     if (plan.scaling == Scaling::kOperands && operand.scale.data) {
@@ -109,8 +119,9 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
   const int64_t steps = ceil_div(std::min(k, plan.segment), engine.depth);
   const int64_t panel_count = ceil_div(block.columns, lanes);
   const Panels a = work.a.panels(), b = work.b.panels();
-  work.queue.share_among(segments * ceil_div(block.rows, engine.tile_rows) *
-                         ceil_div(block.columns, tile_width));
+  work.queue.share_among(
+      segments * ceil_div(block.rows, engine.tile_rows) * ceil_div(block.columns, tile_width),
+      steps);
 
   TileArgs args = {};
   args.steps = steps;
@@ -130,7 +141,7 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
           args.a_scales = work.a.scales(segment) + row;
           args.b_scales = work.b.scales(segment) + column;
         }
-        work.queue.hand_to(args);
+        args.prefetch = work.queue.take();
         engine.tile[rows - 1][panels - 1](args);
       }
       if (!writer) continue;
@@ -155,7 +166,6 @@ void multiply_blocked(const Product& product, const Plan& plan, const Part& part
     const int64_t columns = std::min(plan.column_step, part.columns - column);
     return Span{part.column + column, columns, k0, a_span(k0).k};
   };
-  work.queue.reserve(65536);
 
   for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
     const int64_t next_k = k0 + plan.k_step;
@@ -163,7 +173,7 @@ void multiply_blocked(const Product& product, const Plan& plan, const Part& part
     for (int64_t column = 0; column < part.columns; column += plan.column_step) {
       const Span span = b_span(k0, column);
       work.b.pack(product.b, span, plan);
-      work.queue.clear();
+      work.queue = {};
       if (column + plan.column_step < part.columns) {
         work.queue.add(product.b, b_span(k0, column + plan.column_step));
       } else if (next_k < product.k) {

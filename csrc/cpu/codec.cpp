@@ -14,8 +14,6 @@ namespace {
 constexpr int64_t kElementsPerThread = 32768;
 constexpr float kOne = 1.0f;
 
-enum class Order { kForward, kBackward };
-
 // The part of a tensor that holds data, with the kernels that will walk it.
 class Pass {
  public:
@@ -31,14 +29,14 @@ class Pass {
 
   // Each thread takes the same stretch of tiles in every pass.
   template <class Body>
-  void for_each_tile(Body body, Order order = Order::kForward) const {
+  void for_each_tile(Body body) const {
     if (!tiling_) return;
     const int64_t count = tiling_->count();
     const int64_t workers = std::min(count, workers_for(elements_, kElementsPerThread));
     run_workers(workers, [&](int64_t worker) {
       const int64_t begin = count * worker / workers, end = count * (worker + 1) / workers;
       for (int64_t i = begin; i < end; ++i) {
-        body(tiling_->tile(order == Order::kForward ? i : begin + end - 1 - i));
+        body(tiling_->tile(i));
       }
     });
   }
@@ -148,9 +146,7 @@ void quantize(const Tensor& x, float target, bool hybrid, std::optional<int64_t>
   }
   pass.for_each_tile([&](const Tile& tile) { pass.shared_maxima(tile, slots); });
   run_workers(1, [&](int64_t) { maxima_to_scales(slots, scale.numel(), target); });
-  // Backwards, since the tiles that were read last are the ones still cached.
-  pass.for_each_tile([&](const Tile& tile) { pass.encode(tile, scales, mode, codes.data); },
-                     Order::kBackward);
+  pass.for_each_tile([&](const Tile& tile) { pass.encode(tile, scales, mode, codes.data); });
 }
 
 void encode(const Tensor& x, const std::optional<Tensor>& scale, bool hybrid, bool saturate,

@@ -15,7 +15,8 @@ void read_scales(const Scale& scale, int64_t row, int64_t count, int64_t k, int6
   std::fill(out + (scale.data ? count : 0), out + padded, 1.0f);
   if (!scale.data) return;
   const int64_t stride = scale.row_stride;
-  const float* source = scale.data + row / scale.row_block * stride + k / scale.k_block * scale.k_stride;
+  const float* source =
+      scale.data + row / scale.row_block * stride + k / scale.k_block * scale.k_stride;
   if (scale.row_block == 1) {
     for (int64_t i = 0; i < count; ++i) out[i] = source[i * stride];
     return;

@@ -15,7 +15,8 @@ Sums reserve_sums(int64_t rows, int64_t columns);
 class PartWriter {
  public:
   // A scale that was already applied to operands or partial sums is left out here.
-  PartWriter(const Product& product, const Plan& plan, const Part& part, bool scale_a, bool scale_b);
+  PartWriter(const Product& product, const Plan& plan, const Part& part, bool scale_a,
+             bool scale_b);
 
   // `piece` counts from the part's corner, and `sums` starts at the piece.
   void write(Sums sums, const Part& piece) const;

@@ -15,7 +15,9 @@ namespace {
 constexpr double kWorkPerThread = 1 << 21;  // multiply-adds
 
 // Reading b or writing the result costs about as much as this many more rows or this much more K.
-double work_of(const Product& product) { return (product.m + 8.0) * product.n * (product.k + 32.0); }
+double work_of(const Product& product) {
+  return (product.m + 8.0) * product.n * (product.k + 32.0);
+}
 
 void compute(const Product& product, const Plan& plan, int64_t index) {
   const int64_t down = ceil_div(product.m, plan.part_rows);
@@ -56,8 +58,11 @@ Operand operand_of(const Tensor& data, const std::optional<Tensor>& scale, bool 
                    int64_t expert = 0) {
   const size_t last = data.sizes.size() - 1;
   const size_t k_dim = k_is_last ? last : last - 1, row_dim = k_is_last ? last - 1 : last;
-  Operand operand = {data.data + expert * data.strides[0] * size_of(data.dtype), data.dtype,
-                     data.strides[row_dim], data.strides[k_dim], {nullptr, 0, 0, 1, 1}};
+  Operand operand = {data.data + expert * data.strides[0] * size_of(data.dtype),
+                     data.dtype,
+                     data.strides[row_dim],
+                     data.strides[k_dim],
+                     {nullptr, 0, 0, 1, 1}};
   if (!scale || data.numel() == 0) return operand;
   const auto block = [&](size_t dim) { return data.sizes[dim] / scale->sizes[dim]; };
   const auto stride = [&](size_t dim) { return scale->sizes[dim] == 1 ? 0 : scale->strides[dim]; };

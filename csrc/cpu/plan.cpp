@@ -1,51 +1,59 @@
 // Picks the kernels and the blocking for a product. Sizes suit 32 KiB of L1 and 1 MiB of L2.
 #include <algorithm>
 #include <numeric>
-#include <cstdlib>
 
 #include "cpu/product.h"
 
 namespace lowp {
 namespace {
-int64_t env(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 
 constexpr int64_t kShortestSegment = 32;
-constexpr int64_t kThinKStep = 8192;
-constexpr int64_t kRowUnit = 16;  // whole panels on every tier
-constexpr int64_t kColumnUnit = 48;  // whole tiles on every tier
+constexpr int64_t kRowUnit = 16;     // whole panels on every tier
+constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
+constexpr int64_t kWideBlock = 192;  // whole tiles and whole cache lines of codes
 
 // The longest run of K over which neither scale changes, or 0 if that is all of K.
 int64_t common_segment(const Product& product) {
-  const auto block = [](const Operand& x) { return x.scale_varies_along_k() ? x.scale.k_block : 0; };
+  const auto block = [](const Operand& x) {
+    return x.scale_varies_along_k() ? x.scale.k_block : 0;
+  };
   return std::gcd(block(product.a), block(product.b));
 }
 
-Method choose_method(const Product& product, int64_t segment) {
+Method choose_method(const Product& product, const Engine& engine, int64_t segment) {
   if (product.k == 0) return Method::kNoSums;
-  if (product.m > env("THIN", 2 * kMaxThinRows)) return Method::kBlocked;
-  if (product.b.runs_across_k()) return segment == 0 ? Method::kAxpy : Method::kBlocked;
+  // The thin kernels decode b once for each call, which pays up to a call and a half.
+  if (product.b.runs_across_k()) {
+    return product.m <= kMaxAxpyRows * 3 / 2 && segment == 0 ? Method::kAxpy : Method::kBlocked;
+  }
   const bool scales_fit = !product.a.scale_varies_along_k() && segment % kCacheLine == 0;
-  return product.b.k_stride == 1 && scales_fit ? Method::kDot : Method::kBlocked;
+  const bool thin = product.m <= engine.tile_rows * 3 / 2 && product.b.k_stride == 1;
+  return thin && scales_fit ? Method::kDot : Method::kBlocked;
 }
 
 void choose_blocking(const Product& product, Plan& plan) {
-  if (plan.method != Method::kBlocked) {
-    plan.part_rows = plan.method == Method::kNoSums ? 256 : product.m;
-    plan.part_columns = plan.method == Method::kDot ? env("DOTN", 512) : env("AXN", 4096);
-    plan.k_step = kThinKStep;
-    return;
-  }
-  const bool few_rows = product.m <= env("FEW", 128);
-  plan.part_rows = env("MC", 256);
-  plan.part_columns = env("NC", 384);
-  plan.k_step = env("KC", 256);
-  plan.column_step = env("NB", !few_rows ? 384 : product.b.runs_across_k() ? 192 : 48);
+  const auto set = [&](int64_t rows, int64_t columns, int64_t column_step, int64_t k_words) {
+    plan.part_rows = rows;
+    plan.part_columns = columns;
+    plan.column_step = column_step;
+    plan.k_step = k_words * plan.engine->depth;
+  };
+  const int64_t m = product.m;
+  if (plan.method == Method::kNoSums) return set(256, 4096, 0, 0);
+  if (plan.method == Method::kAxpy) return set(m, 4096, 0, 2048);
+  // The rows of a stay in L1.
+  if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
+  // With few rows the time goes into fetching b, so it is read in long runs.
+  if (m <= 96 && product.b.runs_across_k()) return set(m, 768, 2 * kWideBlock, 128);
+  if (m <= 96) return set(m, 768, kTileWidth, 512);
+  set(256, 2 * kWideBlock, 2 * kWideBlock, 128);
 }
 
 // Evens out the parts, and makes enough of them for the workers to finish together.
 void balance_parts(const Product& product, int64_t workers, Plan& plan) {
-  const bool blocked = plan.method == Method::kBlocked;
-  const int64_t column_unit = blocked && !product.b.runs_across_k() ? kColumnUnit : blocked ? 192 : kCacheLine;
+  const int64_t column_unit = plan.method != Method::kBlocked ? kCacheLine
+                              : product.b.runs_across_k()     ? kWideBlock
+                                                              : kTileWidth;
   int64_t down = ceil_div(product.m, plan.part_rows);
   int64_t across = ceil_div(product.n, plan.part_columns);
   const auto rows = [&] { return round_up(ceil_div(product.m, down), kRowUnit); };
@@ -66,7 +74,6 @@ Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers) 
   const int64_t segment = common_segment(product);
   Plan plan = {};
   plan.kernels = &kernels;
-  plan.method = choose_method(product, segment);
   plan.scaling = segment == 0                      ? Scaling::kResult
                  : segment % kShortestSegment == 0 ? Scaling::kPartialSums
                                                    : Scaling::kOperands;
@@ -74,8 +81,10 @@ Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers) 
       plan.scaling != Scaling::kOperands &&
       (product.a.dtype == DType::kCodes || product.a.dtype == DType::kBFloat16);
   plan.engine = kernels.bfloat16 && exact_in_bfloat16 ? kernels.bfloat16 : &kernels.float32;
+  plan.method = choose_method(product, *plan.engine, segment);
   choose_blocking(product, plan);
-  plan.segment = plan.scaling == Scaling::kPartialSums ? std::gcd(segment, plan.k_step) : plan.k_step;
+  plan.segment =
+      plan.scaling == Scaling::kPartialSums ? std::gcd(segment, plan.k_step) : plan.k_step;
   balance_parts(product, workers, plan);
   return plan;
 }

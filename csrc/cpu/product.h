@@ -48,8 +48,8 @@ struct Plan {
   const Engine* engine;
   Method method;
   Scaling scaling;
-  int64_t segment;      // for kPartialSums
-  int64_t part_rows;    // the result is cut into parts of this shape, one task each
+  int64_t segment;    // for kPartialSums
+  int64_t part_rows;  // the result is cut into parts of this shape, one task each
   int64_t part_columns;
   int64_t k_step;       // how much of K is packed at a time
   int64_t column_step;  // how many of a part's columns are packed at a time

@@ -8,7 +8,7 @@ namespace lowp {
 namespace {
 
 // With more rows than one kernel takes, b is read in strips that stay cached for the second call.
-constexpr int64_t kStripBytes = 16384;
+constexpr int64_t kStripBytes = 32768;
 
 ThinArgs strip_of(ThinArgs args, const Plan& plan, int64_t start, int64_t size) {
   args.b.data += start * args.b.stride;
@@ -26,15 +26,16 @@ ThinArgs strip_of(ThinArgs args, const Plan& plan, int64_t start, int64_t size) 
 void multiply_rows(const ThinArgs& args, const Plan& plan, int64_t rows) {
   const bool dot = plan.method == Method::kDot;
   const auto& kernels = dot ? plan.engine->dot : plan.engine->axpy;
-  if (rows <= kMaxThinRows) return kernels[rows - 1](args);
+  const int64_t most = dot ? plan.engine->tile_rows : kMaxAxpyRows;
+  if (rows <= most) return kernels[rows - 1](args);
   const int64_t lines = dot ? args.b.rows : args.b.k;
   const int64_t strip = round_up(ceil_div(kStripBytes, dot ? args.b.k : args.b.rows), 8);
   for (int64_t start = 0; start < lines; start += strip) {
-    for (int64_t row = 0; row < rows; row += kMaxThinRows) {
+    for (int64_t row = 0; row < rows; row += most) {
       ThinArgs piece = strip_of(args, plan, start, strip);
       piece.a += row * args.a_stride;
       piece.sums.data += row * args.sums.stride;
-      kernels[std::min<int64_t>(kMaxThinRows, rows - row) - 1](piece);
+      kernels[std::min(most, rows - row) - 1](piece);
     }
   }
 }
@@ -66,7 +67,8 @@ void multiply_thin(const Product& product, const Plan& plan, const Part& part) {
     }
     const int64_t b_stride = plan.method == Method::kDot ? b.row_stride : b.k_stride;
     const Block codes = {b.from(part.column, k0).data, b.dtype, b_stride, part.columns, k};
-    multiply_rows({a, a_stride, codes, sums, scales, plan.segment}, plan, part.rows);
+    const int64_t ahead = ceil_div(kStripBytes, k) * b_stride;
+    multiply_rows({a, a_stride, codes, sums, scales, plan.segment, ahead}, plan, part.rows);
   }
   PartWriter(product, plan, part, true, !scaled).write(sums, {0, part.rows, 0, part.columns});
 }

@@ -68,10 +68,8 @@ void transpose(Words (&rows)[kLanes]) {
   }
 }
 
-float sum_lanes(Floats values) {
-  __m128 sum = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
-  sum += _mm_movehl_ps(sum, sum);
-  return sum[0] + sum[1];
+Floats add_pairs(Floats low, Floats high) {
+  return Floats(_mm256_permute4x64_epi64(__m256i(_mm256_hadd_ps(low, high)), 0xD8));
 }
 
 int32_t max_lane(Ints values) {
@@ -145,7 +143,6 @@ constexpr Table kFirstExponent([](int family) {
 constexpr Table kFromQuads([](int at) { return at % 8 / 2 * 4 + at / 8 * 2 + at % 2; });
 constexpr Table kFromRuns([](int at) { return (at / 8 * 2 + at % 2) * 4 + at % 8 / 2; });
 
-
 LOWP_INLINE Shorts with_specials(Shorts patterns, Shorts codes) {
   patterns = (codes & 0x7F) == hif8::kInf ? (codes & 0x80) << 8 | 0x7F80 : patterns;
   return (codes & 0xFF) == hif8::kNan ? Shorts{} + 0x7FC0 : patterns;
@@ -190,5 +187,5 @@ void decode_quads(Words codes, Words (&values)[4]) {
 #include "cpu/kernels/table.h"
 
 namespace lowp {
-constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3, 4>>();
+constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3>>();
 }

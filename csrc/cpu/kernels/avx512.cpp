@@ -45,8 +45,8 @@ void store_bytes(char* target, Words value, int64_t bytes) {
 
 Words load_halves(const char* source, int64_t count) {
   const bool whole = __builtin_constant_p(count) && count >= kLanes;
-  return Words(_mm512_cvtepu16_epi32(
-      whole ? load<__m256i>(source) : _mm256_maskz_loadu_epi16(first_bits(count), source)));
+  return Words(_mm512_cvtepu16_epi32(whole ? load<__m256i>(source)
+                                           : _mm256_maskz_loadu_epi16(first_bits(count), source)));
 }
 
 void store_halves(char* target, Words value, int64_t count) {
@@ -89,7 +89,11 @@ void transpose(Words (&rows)[kLanes]) {
   }
 }
 
-float sum_lanes(Floats values) { return _mm512_reduce_add_ps(values); }
+Floats add_pairs(Floats low, Floats high) {
+  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(low, __m512i(even), high) +
+         _mm512_permutex2var_ps(low, __m512i(even + 1), high);
+}
 
 int32_t max_lane(Ints values) { return _mm512_reduce_max_epi32(__m512i(values)); }
 
@@ -156,14 +160,17 @@ constexpr Table<128> kLowByte([](int code) { return hif8::decode(code) >> 16; })
 // Permuting the codes beforehand gives any order for the price of one instruction.
 struct Place {
   int vector, word, half;
-  constexpr explicit Place(int at) : vector(at % 16 / 8), word(at / 16 * 4 + at % 8 / 2), half(at % 2) {}
+  constexpr explicit Place(int at)
+      : vector(at % 16 / 8), word(at / 16 * 4 + at % 8 / 2), half(at % 2) {}
 };
 
-LOWP_INLINE void decode_pairs(__m512i codes, Words* pairs) {
+// Looks up 16-bit floats by the codes' magnitudes. All ones is NaN in bfloat16 and in float16.
+LOWP_INLINE void decode_pairs(__m512i codes, Words* pairs, const Table<128>& high_bytes = kHighByte,
+                              const Table<128>& low_bytes = kLowByte) {
   const __mmask64 nan = _mm512_cmpeq_epi8_mask(codes, bytes_of(hif8::kNan));
-  const __m512i high = kHighByte[codes] | (codes & bytes_of(hif8::kSign));
+  const __m512i high = high_bytes[codes] ^ (codes & bytes_of(hif8::kSign));
   const __m512i high_or_nan = _mm512_mask_mov_epi8(high, nan, bytes_of(0xFF));
-  const __m512i low_or_nan = _mm512_mask_mov_epi8(kLowByte[codes], nan, bytes_of(0xFF));
+  const __m512i low_or_nan = _mm512_mask_mov_epi8(low_bytes[codes], nan, bytes_of(0xFF));
   pairs[0] = Words(_mm512_unpacklo_epi8(low_or_nan, high_or_nan));
   pairs[1] = Words(_mm512_unpackhi_epi8(low_or_nan, high_or_nan));
 }
@@ -206,7 +213,7 @@ void decode_quads(Words codes, Words (&values)[4]) {
 }
 
 struct BFloat16Math {
-  static constexpr int kDepth = 2, kTileRows = 8, kTilePanels = 3, kDotSums = 16;
+  static constexpr int kDepth = 2, kTileRows = 8, kTilePanels = 3;
 
   static LOWP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
@@ -238,6 +245,40 @@ struct BFloat16Math {
 #include "cpu/kernels/table.h"
 
 namespace lowp {
-static constexpr Engine kBFloat16Engine = make_engine<BFloat16Math>();
-constexpr Kernels kAvx512Kernels = make_kernels<Float32Math<8, 3, 16>>(&kBFloat16Engine);
+namespace {
+
+// Over a long run with a 16-bit result, the 128 magnitudes are scaled and rounded just once.
+void decode_line_by_table(const char* codes, const Line& line, const float* scales, DType dtype,
+                          char* out) {
+  if (dtype == DType::kFloat32 || line.run < 1024)
+    return decode_line(codes, line, scales, dtype, out);
+  static constexpr Table<128> kMagnitudes([](int code) { return code; });
+  for_each_run(line, [&](int64_t start, int64_t size, int64_t index) {
+    uint8_t values[2 * 128];
+    decode_line(reinterpret_cast<const char*>(kMagnitudes.entries), {128, 128, 128}, scales + index,
+                dtype, reinterpret_cast<char*>(values));
+    const Table<128> low([&](int code) { return values[2 * code]; });
+    const Table<128> high([&](int code) { return values[2 * code + 1]; });
+    const char* source = codes + start;
+    char* target = out + 2 * start;
+    in_steps<kChunk>(size, [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
+      read_ahead<DType::kCodes>(source + at);
+      Words pairs[2];
+      decode_pairs(arrange(load_bytes(source + at, count), kPairOrder), pairs, high, low);
+      store_bytes(target + 2 * at, pairs[0], 2 * count);
+      store_bytes(target + 2 * at + kChunk, pairs[1], 2 * count - kChunk);
+    });
+  });
+}
+
+constexpr Engine kBFloat16Engine = make_engine<BFloat16Math>();
+
+}  // namespace
+
+constexpr Kernels kAvx512Kernels = {{amax_line, encode_line, decode_line_by_table},
+                                    make_engine<Float32Math<8, 3>>(),
+                                    &kBFloat16Engine,
+                                    scale_panels,
+                                    finish};
+
 }  // namespace lowp

@@ -22,16 +22,20 @@ void tile(const TileArgs& args) {
     for (int r = 0; r < kRows; ++r) {
       const Words row = splat(a[r]);
       LOWP_UNROLL
-      for (int p = 0; p < kPanels; ++p) sums[r][p] = Math::multiply_add(sums[r][p], row, columns[p]);
+      for (int p = 0; p < kPanels; ++p)
+        sums[r][p] = Math::multiply_add(sums[r][p], row, columns[p]);
     }
     a += kLanes;
     b += kLanes;
   };
-  for (int64_t i = 0; i < args.prefetch_count; ++i) {
-    prefetch(args.prefetch[i], 0);
-    step();
+  const Lines lines = args.prefetch;
+  for (int64_t run = 0; run < lines.runs; ++run) {
+    for (int64_t line = 0; line < lines.length; ++line) {
+      prefetch(lines.start, run * lines.stride + line * kCacheLine);
+      step();
+    }
   }
-  for (int64_t i = args.prefetch_count; i < args.steps; ++i) step();
+  for (int64_t i = lines.runs * lines.length; i < args.steps; ++i) step();
 
   const TileArgs end = args;  // a copy, which the stores cannot alias
   LOWP_UNROLL
@@ -54,21 +58,37 @@ LOWP_INLINE void dot_span(const ThinArgs& args, const char* const (&b)[kWidth], 
   in_steps<kChunk>(size, [&](int64_t offset, int64_t count) LOWP_INLINE_LAMBDA {
     const int64_t at = start + offset;
     const uint32_t* a = args.a + uint64_t(at) / Math::kDepth;
+    Words values[kWidth][kVectors];
     LOWP_UNROLL
     for (int w = 0; w < kWidth; ++w) {
-      prefetch(b[w], at + kWidth * args.b.stride);
-      Words values[kVectors];
-      Math::decode(load_bytes(b[w] + at, count), values);
+      prefetch(b[w], at + args.read_ahead);
+      Math::decode(load_bytes(b[w] + at, count), values[w]);
+    }
+    LOWP_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
       LOWP_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
+      for (int r = 0; r < kRows; ++r) {
+        const Words row = load<Words>(a + r * args.a_stride + i * kLanes);
         LOWP_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const Words row = load<Words>(a + r * args.a_stride + i * kLanes);
-          sums[r][w] = Math::multiply_add(sums[r][w], row, values[i]);
-        }
+        for (int w = 0; w < kWidth; ++w)
+          sums[r][w] = Math::multiply_add(sums[r][w], row, values[w][i]);
       }
     }
   });
+}
+
+// Over all kLanes registers, lane i of the result is the sum of register i's lanes.
+template <int kFirst, int kCount, int kRows, int kWidth>
+LOWP_INLINE Floats sum_each(const Floats (&sums)[kRows][kWidth]) {
+  static_assert(kRows * kWidth <= kLanes);
+  if constexpr (kFirst >= kRows * kWidth) {
+    return Floats{};
+  } else if constexpr (kCount == 1) {
+    return sums[kFirst / kWidth][kFirst % kWidth];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    return add_pairs(sum_each<kFirst, kHalf>(sums), sum_each<kFirst + kHalf, kHalf>(sums));
+  }
 }
 
 template <class Math, int kRows, int kWidth, bool kScaled>
@@ -94,17 +114,20 @@ void dot_rows(const ThinArgs args) {
     } else {
       dot_span<Math>(args, b, 0, args.b.k, sums);
     }
+    float totals[kLanes];
+    store(totals, sum_each<0, kLanes>(sums));
     LOWP_UNROLL
-    for (int i = 0; i < kRows * kWidth; ++i) {
-      const int r = i / kWidth, w = i % kWidth;
-      args.sums.data[r * args.sums.stride + first + w] += sum_lanes(sums[r][w]);
+    for (int r = 0; r < kRows; ++r) {
+      float* target = args.sums.data + r * args.sums.stride + first;
+      LOWP_UNROLL
+      for (int w = 0; w < kWidth; ++w) target[w] += totals[r * kWidth + w];
     }
   }
 }
 
 template <class Math, int kRows>
 void dot(const ThinArgs& args) {
-  constexpr int kFit = Math::kDotSums / kRows;
+  constexpr int kFit = kLanes / kRows;
   constexpr int kWidth = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
   constexpr int kScaledWidth = kFit >= 8 ? 4 : kFit >= 4 ? 2 : 1;
   if (args.b_scales) return dot_rows<Math, kRows, kScaledWidth, true>(args);

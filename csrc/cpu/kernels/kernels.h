@@ -66,6 +66,14 @@ struct Sums {
   int64_t stride;
 };
 
+// `runs` runs of `length` cache lines, whose starts are `stride` bytes apart.
+struct Lines {
+  const char* start;
+  int64_t stride;
+  int64_t runs;
+  int64_t length;
+};
+
 struct TileArgs {
   const uint32_t* a;  // the tile's first row within its panel
   Panels b;
@@ -74,8 +82,7 @@ struct TileArgs {
   bool accumulate;
   const float* a_scales;  // both or neither: they multiply this call's partial sums
   const float* b_scales;
-  const char* const* prefetch;  // cache lines to ask for, one a step
-  int64_t prefetch_count;
+  Lines prefetch;  // one line a step, so no more of them than steps
 };
 
 // A few rows of `a`, as words in their natural order, against codes that are read in place.
@@ -87,6 +94,7 @@ struct ThinArgs {
   // For `dot` only, and optional: [segment of K][row of b], laid out like `sums`.
   const float* b_scales;
   int64_t segment;
+  int64_t read_ahead;  // for `dot`: bytes from the codes being read to those being prefetched
 };
 
 struct Epilogue {
@@ -100,20 +108,20 @@ struct Epilogue {
 
 constexpr int kMaxTileRows = 8;
 constexpr int kMaxTilePanels = 3;
-constexpr int kMaxThinRows = 4;
+constexpr int kMaxAxpyRows = 4;
 
 // The matmul kernels around one multiply-add instruction.
 struct Engine {
   int lanes;
   int depth;
-  int tile_rows;
+  int tile_rows;  // also the most that `dot` takes
   int tile_panels;
   void (*pack_along_k)(const Block&, Panels);
   void (*pack_across_k)(const Block&, Panels);  // codes only
   void (*pack_row)(const char* row, DType, int64_t k, uint32_t* words);
   void (*tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&);  // by [rows - 1][panels - 1]
-  void (*dot[kMaxThinRows])(const ThinArgs&);                   // b contiguous along K
-  void (*axpy[kMaxThinRows])(const ThinArgs&);                  // b contiguous across K
+  void (*dot[kMaxTileRows])(const ThinArgs&);                   // b contiguous along K
+  void (*axpy[kMaxAxpyRows])(const ThinArgs&);                  // b contiguous across K
 };
 
 struct Kernels {

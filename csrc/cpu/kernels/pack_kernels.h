@@ -83,7 +83,8 @@ void pack_across_k(const Block& source, Panels panels) {
   in_steps<Math::kDepth>(block.k, [&](int64_t k, int64_t depth) LOWP_INLINE_LAMBDA {
     in_steps<kChunk>(block.rows, [&](int64_t row, int64_t count) LOWP_INLINE_LAMBDA {
       Words values[4];
-      decode_across_k<Math>(block.data + k * block.stride + row, block.stride, depth, count, values);
+      decode_across_k<Math>(block.data + k * block.stride + row, block.stride, depth, count,
+                            values);
       uint32_t* target = panels.data + row / kLanes * panels.stride + k / Math::kDepth * kLanes;
       LOWP_UNROLL
       for (int i = 0; i < 4; ++i) store(target + i * panels.stride, values[i]);

@@ -64,7 +64,9 @@ void transpose(Words (&rows)[kLanes]) {
   for (int i = 0; i < kLanes; ++i) rows[i] = Words{a[i], b[i], c[i], d[i]};
 }
 
-float sum_lanes(Floats values) { return (values[0] + values[1]) + (values[2] + values[3]); }
+Floats add_pairs(Floats low, Floats high) {
+  return Floats{low[0], low[2], high[0], high[2]} + Floats{low[1], low[3], high[1], high[3]};
+}
 
 int32_t max_lane(Ints values) {
   return greater(greater(values[0], values[1]), greater(values[2], values[3]));
@@ -105,5 +107,5 @@ void decode_quads(Words codes, Words (&values)[4]) {
 #include "cpu/kernels/table.h"
 
 namespace lowp {
-constexpr Kernels kPortableKernels = make_kernels<Float32Math<4, 2, 4>>();
+constexpr Kernels kPortableKernels = make_kernels<Float32Math<4, 2>>();
 }

@@ -7,10 +7,10 @@
 namespace lowp {
 namespace {
 
-// A tile is kTileRows by kTilePanels registers, and the dot kernel keeps up to kDotSums registers.
-template <int kRows, int kPanels, int kSums>
+// A tile is kRows by kPanels registers.
+template <int kRows, int kPanels>
 struct Float32Math {
-  static constexpr int kDepth = 1, kTileRows = kRows, kTilePanels = kPanels, kDotSums = kSums;
+  static constexpr int kDepth = 1, kTileRows = kRows, kTilePanels = kPanels;
 
   static LOWP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
     return sum + Floats(a) * Floats(b);
@@ -29,12 +29,14 @@ struct Float32Math {
 };
 
 template <class Math, int kRows = Math::kTileRows, int kPanels = Math::kTilePanels>
-constexpr void add_tiles(Engine& engine) {
+constexpr void add_kernels(Engine& engine) {
   engine.tile[kRows - 1][kPanels - 1] = tile<Math, kRows, kPanels>;
   if constexpr (kPanels > 1) {
-    add_tiles<Math, kRows, kPanels - 1>(engine);
-  } else if constexpr (kRows > 1) {
-    add_tiles<Math, kRows - 1>(engine);
+    add_kernels<Math, kRows, kPanels - 1>(engine);
+  } else {
+    engine.dot[kRows - 1] = dot<Math, kRows>;
+    if constexpr (kRows <= kMaxAxpyRows) engine.axpy[kRows - 1] = axpy<Math, kRows>;
+    if constexpr (kRows > 1) add_kernels<Math, kRows - 1>(engine);
   }
 }
 
@@ -49,16 +51,16 @@ constexpr Engine make_engine() {
                    pack_across_k<Math>,
                    pack_row<Math>,
                    {},
-                   {dot<Math, 1>, dot<Math, 2>, dot<Math, 3>, dot<Math, 4>},
-                   {axpy<Math, 1>, axpy<Math, 2>, axpy<Math, 3>, axpy<Math, 4>}};
-  add_tiles<Math>(engine);
+                   {},
+                   {}};
+  add_kernels<Math>(engine);
   return engine;
 }
 
 template <class Math>
-constexpr Kernels make_kernels(const Engine* bfloat16 = nullptr) {
+constexpr Kernels make_kernels() {
   return {
-      {amax_line, encode_line, decode_line}, make_engine<Math>(), bfloat16, scale_panels, finish};
+      {amax_line, encode_line, decode_line}, make_engine<Math>(), nullptr, scale_panels, finish};
 }
 
 }  // namespace

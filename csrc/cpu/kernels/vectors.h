@@ -35,7 +35,8 @@ LOWP_INLINE void store_halves(char* target, Words value, int64_t count);
 LOWP_INLINE Floats from_float16(Words halves);
 LOWP_INLINE Words to_float16(Floats values);
 LOWP_INLINE void transpose(Words (&rows)[kLanes]);
-LOWP_INLINE float sum_lanes(Floats values);
+// The sums of neighbouring lanes: those of `low`, then those of `high`.
+LOWP_INLINE Floats add_pairs(Floats low, Floats high);
 LOWP_INLINE int32_t max_lane(Ints values);
 // The inputs are float32 quotients, whose NaNs are quiet.
 LOWP_INLINE Words encode_chunk(const Ints (&quotients)[4], bool saturate);
