@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 #define LOWP_LANES 8
-#include "cpu/kernels/vectors.h"
+#include "cpu/kernels/table.h"
 
 namespace lowp {
 namespace {
@@ -182,10 +182,7 @@ void decode_quads(Words codes, Words (&values)[4]) {
 }
 
 }  // namespace
-}  // namespace lowp
 
-#include "cpu/kernels/table.h"
-
-namespace lowp {
 constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3>>();
-}
+
+}  // namespace lowp

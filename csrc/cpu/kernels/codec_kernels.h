@@ -96,6 +96,7 @@ template <DType kType, bool kHybrid, class Scales>
 void encode_span(const char* x, int64_t size, Scales scales, bool saturate, char* codes) {
   in_steps<kChunk>(size, [&](int64_t start, int64_t count) LOWP_INLINE_LAMBDA {
     read_ahead<kType>(x + start * size_of(kType));
+    read_ahead<DType::kCodes>(codes + start);
     Ints quotients[4];
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -132,6 +133,7 @@ template <DType kType, class Scales>
 void decode_span(const char* codes, int64_t size, Scales scales, char* out) {
   in_steps<kChunk>(size, [&](int64_t start, int64_t count) LOWP_INLINE_LAMBDA {
     read_ahead<DType::kCodes>(codes + start);
+    read_ahead<kType>(out + start * size_of(kType));
     Words values[4];
     decode_chunk(load_bytes(codes + start, count), values);
     LOWP_UNROLL

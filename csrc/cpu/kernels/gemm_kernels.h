@@ -51,12 +51,12 @@ void tile(const TileArgs& args) {
 }
 
 // Dot products of kRows rows of `a` with kWidth rows of codes, over [start, start + size) of K.
-template <class Math, int kRows, int kWidth>
+// kWhole promises whole registers of codes.
+template <class Math, bool kWhole, int kRows, int kWidth>
 LOWP_INLINE void dot_span(const ThinArgs& args, const char* const (&b)[kWidth], int64_t start,
                           int64_t size, Floats (&sums)[kRows][kWidth]) {
   constexpr int kVectors = 4 / Math::kDepth;
-  in_steps<kChunk>(size, [&](int64_t offset, int64_t count) LOWP_INLINE_LAMBDA {
-    const int64_t at = start + offset;
+  const auto step = [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
     const uint32_t* a = args.a + uint64_t(at) / Math::kDepth;
     Words values[kWidth][kVectors];
     LOWP_UNROLL
@@ -74,7 +74,11 @@ LOWP_INLINE void dot_span(const ThinArgs& args, const char* const (&b)[kWidth], 
           sums[r][w] = Math::multiply_add(sums[r][w], row, values[w][i]);
       }
     }
-  });
+  };
+  // The tail goes first: after the loop, it would have GCC copy every sum on every step.
+  const int64_t tail = kWhole ? 0 : size % kChunk, end = start + size - tail;
+  if (tail) step(end, tail);
+  for (int64_t at = start; at < end; at += kChunk) step(at, kChunk);
 }
 
 // Over all kLanes registers, lane i of the result is the sum of register i's lanes.
@@ -105,14 +109,14 @@ void dot_rows(const ThinArgs args) {
       const float* scales = args.b_scales + first;
       for (int64_t at = 0; at < args.b.k; at += args.segment, scales += args.sums.stride) {
         Floats partial[kRows][kWidth] = {};
-        dot_span<Math>(args, b, at, lesser(args.segment, args.b.k - at), partial);
+        dot_span<Math, true>(args, b, at, args.segment, partial);
         LOWP_UNROLL
         for (int i = 0; i < kRows * kWidth; ++i) {
           sums[i / kWidth][i % kWidth] += partial[i / kWidth][i % kWidth] * scales[i % kWidth];
         }
       }
     } else {
-      dot_span<Math>(args, b, 0, args.b.k, sums);
+      dot_span<Math, false>(args, b, 0, args.b.k, sums);
     }
     float totals[kLanes];
     store(totals, sum_each<0, kLanes>(sums));

@@ -1,6 +1,6 @@
 // Any processor: 128-bit compiler vectors (SSE2, NEON) and table look-ups for the codec.
 #define LOWP_LANES 4
-#include "cpu/kernels/vectors.h"
+#include "cpu/kernels/table.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words are split into bytes by shifting");
 
@@ -102,10 +102,7 @@ void decode_quads(Words codes, Words (&values)[4]) {
 }
 
 }  // namespace
-}  // namespace lowp
 
-#include "cpu/kernels/table.h"
-
-namespace lowp {
 constexpr Kernels kPortableKernels = make_kernels<Float32Math<4, 2>>();
-}
+
+}  // namespace lowp

@@ -1,7 +1,7 @@
 // Vector types and helpers for the kernel templates.
 //
-// Each instruction set's file defines LOWP_LANES, includes this header, defines the primitives
-// declared here, and then includes table.h. All of it is in an unnamed namespace and uses no
+// Each instruction set's file defines LOWP_LANES and the primitives declared here, and fills in its
+// table with the help of table.h. All of it is in an unnamed namespace and uses no
 // standard templates, so that the linker cannot pick AVX-512 code for another tier.
 #pragma once
 

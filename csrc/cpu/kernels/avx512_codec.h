@@ -1,0 +1,171 @@
+// The codec on 64 bytes at a time, with byte permutes as table look-ups.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/kernels/vectors.h"
+
+namespace lowp {
+namespace {
+
+template <int kSize>
+struct Table {
+  alignas(kCacheLine) uint8_t entries[kSize] = {};
+
+  template <class Entry>
+  constexpr explicit Table(Entry entry) {
+    for (int i = 0; i < kSize; ++i) entries[i] = uint8_t(entry(i));
+  }
+  LOWP_INLINE __m512i vector(int index = 0) const { return load<__m512i>(entries + 64 * index); }
+  // Ignores the index's bits from kSize upwards.
+  LOWP_INLINE __m512i operator[](__m512i index) const {
+    if constexpr (kSize == 64) {
+      return _mm512_permutexvar_epi8(index, vector());
+    } else {
+      return _mm512_permutex2var_epi8(vector(0), index, vector(1));
+    }
+  }
+};
+
+LOWP_INLINE __m512i bytes_of(int value) { return _mm512_set1_epi8(char(value)); }
+
+// Encoding finds a value's rank among the 128 magnitudes: the rank of its binade's first value plus
+// its rounded mantissa. A carry into the next binade then needs no special case.
+constexpr int kLowestExponent = hif8::kMinExponent - 2;  // this and all below round to zero
+constexpr int kBinades = hif8::kMaxExponent + 1 - kLowestExponent;
+constexpr int kInfRank = 127;
+
+constexpr int first_rank(int exponent) {
+  if (exponent < hif8::kMinExponent) return 0;
+  int rank = 1;
+  for (int below = hif8::kMinExponent; below < exponent; ++below) {
+    rank += 1 << hif8::mantissa_width(below);
+  }
+  return rank;
+}
+
+// How a binade rounds: its mantissa width, or one of these.
+constexpr int kBelowSmallest = 4, kAlwaysZero = 5;
+
+// By a binade's kind and the top four mantissa bits: the steps up from its first value. Outside the
+// central binades, rounding goes up from `quarters` of a step.
+constexpr Table<128> steps_table(int quarters) {
+  return Table<128>([=](int at) -> int {
+    const int kind = at >> 4, sixteenths = at & 15;
+    if (kind >= kBelowSmallest) return kind == kBelowSmallest && 2 + sixteenths / 8 >= quarters;
+    const int step = 16 >> kind, threshold = kind == 3 ? 2 : quarters;
+    return sixteenths / step + (4 * (sixteenths % step) >= threshold * step);
+  });
+}
+
+constexpr Table<128> kNearestSteps = steps_table(2);
+constexpr Table<64> kFirstRank([](int binade) { return first_rank(kLowestExponent + binade); });
+constexpr Table<64> kKind([](int binade) {
+  const int width = hif8::mantissa_width(kLowestExponent + binade);
+  return (binade == 0 ? kAlwaysZero : binade == 1 ? kBelowSmallest : width) << 4;
+});
+constexpr Table<128> kCodeOfRank([](int rank) {
+  int exponent = hif8::kMinExponent;
+  while (first_rank(exponent + 1) <= rank) ++exponent;
+  return rank == 0 ? 0 : hif8::binade_code(exponent) + rank - first_rank(exponent);
+});
+
+// `high` and `low` are the top two bytes of 64 floats.
+LOWP_INLINE __m512i exponent_of(__m512i high, __m512i low) {
+  return _mm512_add_epi8(high, high) | (_mm512_srli_epi16(low, 7) & bytes_of(1));
+}
+
+// `lowest` is the biased exponent that stands for kLowestExponent.
+LOWP_INLINE __m512i binade_of(__m512i exponent, int lowest) {
+  return _mm512_min_epu8(_mm512_subs_epu8(exponent, bytes_of(lowest)), bytes_of(kBinades));
+}
+
+LOWP_INLINE Words codes_of(__m512i high, __m512i binade, __m512i steps, __mmask64 finite,
+                           __mmask64 nan, bool saturate) {
+  __m512i rank = _mm512_add_epi8(kFirstRank[binade], steps);
+  rank = _mm512_mask_min_epu8(bytes_of(kInfRank), finite, rank, bytes_of(kInfRank - saturate));
+  const __m512i code = kCodeOfRank[rank] | (high & bytes_of(hif8::kSign));
+  const __m512i one_zero = _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(rank, rank), code);
+  return Words(_mm512_mask_mov_epi8(one_zero, nan, bytes_of(hif8::kNan)));
+}
+
+// Byte 3 of each of 32 floats, then byte 2 of each.
+constexpr Table<64> kTopBytes([](int at) { return at % 32 * 4 + 3 - at / 32; });
+
+Words encode_chunk(const Ints (&quotients)[4], bool saturate) {
+  const auto top_bytes = [&](int i) LOWP_INLINE_LAMBDA {
+    return _mm512_permutex2var_epi8(__m512i(quotients[i]), kTopBytes.vector(),
+                                    __m512i(quotients[i + 1]));
+  };
+  const __m512i first = top_bytes(0), second = top_bytes(2);
+  const __m512i high = _mm512_shuffle_i64x2(first, second, 0x44);
+  const __m512i low = _mm512_shuffle_i64x2(first, second, 0xEE);
+  const __m512i exponent = exponent_of(high, low);
+  const __m512i sixteenths = _mm512_srli_epi16(low, 3) & bytes_of(15);
+  const __m512i binade = binade_of(exponent, 127 + kLowestExponent);
+  const __mmask64 finite = _mm512_cmpneq_epi8_mask(exponent, bytes_of(0xFF));
+  const __mmask64 nan = _mm512_mask_test_epi8_mask(~finite, sixteenths, sixteenths);
+  return codes_of(high, binade, kNearestSteps[kKind[binade] | sixteenths], finite, nan, saturate);
+}
+
+constexpr Table<128> kHighByte([](int code) { return hif8::decode(code) >> 24; });
+constexpr Table<128> kLowByte([](int code) { return hif8::decode(code) >> 16; });
+
+// Byte `at` of the codes becomes one half of a word in one of two registers of bfloat16 pairs.
+// Permuting the codes beforehand gives any order for the price of one instruction.
+struct Place {
+  int vector, word, half;
+  constexpr explicit Place(int at)
+      : vector(at % 16 / 8), word(at / 16 * 4 + at % 8 / 2), half(at % 2) {}
+};
+
+// Looks up 16-bit floats by the codes' magnitudes. All ones is NaN in bfloat16 and in float16.
+LOWP_INLINE void decode_pairs(__m512i codes, Words* pairs, const Table<128>& high_bytes = kHighByte,
+                              const Table<128>& low_bytes = kLowByte) {
+  const __mmask64 nan = _mm512_cmpeq_epi8_mask(codes, bytes_of(hif8::kNan));
+  const __m512i high = high_bytes[codes] ^ (codes & bytes_of(hif8::kSign));
+  const __m512i high_or_nan = _mm512_mask_mov_epi8(high, nan, bytes_of(0xFF));
+  const __m512i low_or_nan = _mm512_mask_mov_epi8(low_bytes[codes], nan, bytes_of(0xFF));
+  pairs[0] = Words(_mm512_unpacklo_epi8(low_or_nan, high_or_nan));
+  pairs[1] = Words(_mm512_unpackhi_epi8(low_or_nan, high_or_nan));
+}
+
+template <class Source>
+constexpr Table<64> order_of(Source source) {
+  return Table<64>([=](int at) { return source(Place(at)); });
+}
+
+constexpr Table<64> kFloatOrder =
+    order_of([](Place to) { return (2 * to.vector + to.half) * kLanes + to.word; });
+constexpr Table<64> kPairOrder =
+    order_of([](Place to) { return (to.vector * kLanes + to.word) * 2 + to.half; });
+constexpr Table<64> kQuadOrder =
+    order_of([](Place to) { return 4 * to.word + 2 * to.vector + to.half; });
+constexpr Table<64> kInterleavedOrder[2] = {
+    order_of([](Place to) { return to.half * kChunk + to.vector * kLanes + to.word; }),
+    order_of([](Place to) { return to.half * kChunk + (2 + to.vector) * kLanes + to.word; })};
+
+LOWP_INLINE __m512i arrange(Words codes, const Table<64>& order) {
+  return _mm512_permutexvar_epi8(order.vector(), __m512i(codes));
+}
+
+LOWP_INLINE void decode_floats(__m512i codes, Words (&values)[4]) {
+  Words pairs[2];
+  decode_pairs(codes, pairs);
+  LOWP_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    values[2 * i] = pairs[i] << 16;
+    values[2 * i + 1] = pairs[i] & 0xFFFF0000;
+  }
+}
+
+void decode_chunk(Words codes, Words (&values)[4]) {
+  decode_floats(arrange(codes, kFloatOrder), values);
+}
+
+void decode_quads(Words codes, Words (&values)[4]) {
+  decode_floats(arrange(codes, kQuadOrder), values);
+}
+
+}  // namespace
+}  // namespace lowp
