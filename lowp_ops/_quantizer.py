@@ -25,6 +25,8 @@ class HiFloat8Quantizer:
     rounding: str = "nearest"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.fp8_max, int | float):
+            raise TypeError(f"HiFloat8Quantizer: fp8_max must be a number, got {self.fp8_max!r}")
         _check.target("fp8_max", self.fp8_max)
         _check.choice("granularity", self.granularity, ("tensor", "row", "none"))
         _check.rounding(self.rounding)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import lowp_ops  # noqa: F401
-from perf.inputs import SIZE, normal, rotated, short_name
+from inputs import SIZE, normal, rotated, short_name
 
 ops = torch.ops.lowp
 BLOCKS = {"tensor": None, "row": [1, -1], "column": [-1, 1], "128": [1, 128]}

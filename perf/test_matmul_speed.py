@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import lowp_ops
-from perf.inputs import SIZE, normal, rotated
+from inputs import SIZE, normal, rotated
 
 ops = torch.ops.lowp
 NT_TARGETS = {1: 0.4, 2: 0.4, 3: 0.4, 4: 0.4, 8: None, 16: 0.75, 64: 0.9}

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
-_View = tuple[int, int, Sequence[int], Sequence[int]]
+# The storage's address and bytes, then dtype, storage offset, sizes and strides.
+_View = tuple[int, int, int, int, Sequence[int], Sequence[int]]
 
 FLOAT32: int
 BFLOAT16: int

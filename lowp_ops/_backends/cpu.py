@@ -25,7 +25,7 @@ except ImportError as error:
 
 TIERS = ("portable", "avx2", "avx512")
 
-_View = tuple[int, int, Sequence[int], Sequence[int]]
+_View = tuple[int, int, int, int, Sequence[int], Sequence[int]]
 _DTYPES = {
     torch.float32: _cpu.FLOAT32,
     torch.bfloat16: _cpu.BFLOAT16,
@@ -62,11 +62,15 @@ def describe() -> str:
 
 
 def _view(tensor: Tensor) -> _View:
-    address = tensor.data_ptr()
-    # Sharding libraries free a parameter by resizing its storage, and keep its shape.
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
-        raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed")
-    return address, _DTYPES[tensor.dtype], tensor.shape, tensor.stride()
+    storage = tensor.untyped_storage()
+    return (
+        storage.data_ptr(),
+        storage.nbytes(),
+        _DTYPES[tensor.dtype],
+        int(tensor.storage_offset()),
+        tensor.shape,
+        tensor.stride(),
+    )
 
 
 def _optional(tensor: Tensor | None) -> _View | None:

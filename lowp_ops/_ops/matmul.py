@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from lowp_ops._backends import backend_for
 from lowp_ops._backends.interface import Operands
@@ -11,6 +12,7 @@ from lowp_ops._ops.checks import CODES, CODES_OR_FLOATS, Checks
 from lowp_ops._ops.library import kernel_scale, register
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
+_PIECE_ELEMENTS = 1 << 18
 
 _check = Checks("hifloat8_matmul")
 
@@ -21,7 +23,12 @@ def input_grad_layout(layout: str) -> str:
 
 
 def bias_grad(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    return grad.sum(0, dtype=torch.promote_types(grad.dtype, dtype)).to(dtype)
+    wide = torch.promote_types(grad.dtype, dtype)
+    if wide != grad.dtype and grad.is_cpu and type(grad) is Tensor and not is_compiling():
+        # On the CPU a widening sum first copies its whole input, so feed it a piece at a time.
+        pieces = grad.split(max(16, _PIECE_ELEMENTS // max(1, grad.shape[1])))
+        grad = torch.stack([piece.sum(0, dtype=wide) for piece in pieces])
+    return grad.sum(0, dtype=wide).to(dtype)
 
 
 def _outputs(

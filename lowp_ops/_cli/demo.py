@@ -1,0 +1,104 @@
+"""Train a transformer in bf16 and in HiF8 from the same seed, and compare the two."""
+
+import argparse
+import copy
+import importlib.util
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from lowp_ops._cli import tasks
+from lowp_ops._cli.errors import CommandError
+from lowp_ops._cli.info import cpu_backend
+from lowp_ops._cli.text import builtin_text, read_text
+from lowp_ops._cli.training import Run, draw_batches, train
+from lowp_ops._convert import RECIPES, convert
+
+_SECONDS = 80  # torch's bf16 is very slow on processors without bf16 instructions
+_DEFAULT_PLOT = Path("lowp_demo.png")
+_NO_MATPLOTLIB = "a plot needs matplotlib: install lowp-ops with its 'plot' extra"
+
+
+def _integer(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="fine-tune this Hugging Face causal language model instead")
+    add("--text", metavar="FILE", type=Path, help="train on this file instead of Python's help text")
+    add("--recipe", choices=RECIPES, default=RECIPES[0], help="default: %(default)s")
+    add("--steps", type=_integer(1, 10**6), help=f"default: 300, or 20 with --model, within {_SECONDS} seconds")
+    add("--seed", type=_integer(0, 2**63 - 1), default=0, help="default: %(default)s")
+    add("--plot", metavar="FILE", type=Path, help=f".png, .svg or .pdf; default: {_DEFAULT_PLOT}")
+
+
+def _plot_path(requested: Path | None) -> Path | None:
+    if importlib.util.find_spec("matplotlib") is None:
+        if requested:
+            raise CommandError(_NO_MATPLOTLIB)
+        return None
+    from lowp_ops._cli import plot
+
+    plot.check_path(requested or _DEFAULT_PLOT)
+    return requested or _DEFAULT_PLOT
+
+
+def _print_table(runs: Mapping[str, Run]) -> None:
+    rows: dict[str, tuple[Callable[[Run], float], str]] = {
+        "held-out loss before": (lambda each: each.held_out_before, ".4f"),
+        "held-out loss after": (lambda each: each.held_out_after, ".4f"),
+        "training loss, last 10 steps": (lambda each: statistics.fmean(each.losses[-10:]), ".4f"),
+        "median step time (ms)": (lambda each: 1e3 * statistics.median(each.step_seconds), ".1f"),
+        "saved for backward (bytes)": (lambda each: each.saved_bytes, ",d"),
+    }
+    print(f"\n{'':<30}{''.join(f'{name:>15}' for name in runs)}{'ratio':>9}")
+    for label, (read, style) in rows.items():
+        plain, hif8 = map(read, runs.values())
+        ratio = f"{hif8 / plain:.3f}" if plain else "-"
+        print(f"{label:<30}{plain:>15{style}}{hif8:>15{style}}{ratio:>9}")
+
+
+def run(options: argparse.Namespace) -> None:
+    text = builtin_text() if options.text is None else read_text(options.text)
+    plot_path = _plot_path(options.plot)
+    backend = cpu_backend()
+
+    torch.manual_seed(options.seed)
+    name = options.model
+    task = tasks.small_transformer(text) if name is None else tasks.pretrained(name, text)
+    data = draw_batches(task, options.steps or task.steps)
+    models = {"bf16": task.model, "HiF8": copy.deepcopy(task.model)}
+    report = convert(models["HiF8"], options.recipe)
+    if not report.converted:
+        raise CommandError(f"{task.name} has no layer that can run in HiF8\n{report}")
+
+    source = "Python's help text" if options.text is None else options.text.name
+    title = f"Training {task.name} on {source}"
+    parameters = sum(parameter.numel() for parameter in task.model.parameters())
+    print(title.encode(errors="replace").decode())
+    print(f"{parameters:,} parameters, {task.batch_size} x {task.context} tokens a step")
+    print(f"{len(report.converted)} layers in HiF8 ({options.recipe}) on backend {backend}", flush=True)
+    runs = train(task, models, data, math.inf if options.steps else _SECONDS)
+    _print_table(runs)
+    if (done := len(runs["HiF8"].losses)) < len(data.training):
+        print(
+            f"\nStopped after {done} of {len(data.training)} steps, at the limit of {_SECONDS} "
+            "seconds. Pass --steps to train without a limit."
+        )
+
+    if plot_path is None:
+        print(f"\nNo plot written; {_NO_MATPLOTLIB}.")
+        return
+    from lowp_ops._cli import plot
+
+    plot.write(plot_path, title, runs)
+    print(f"\nPlot written to {plot_path}")

@@ -1,0 +1,90 @@
+"""What the demo trains: a small transformer from scratch, or a pretrained Hugging Face model."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lowp_ops._cli.errors import CommandError
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    name: str
+    model: nn.Module
+    logits: Callable[[nn.Module, Tensor], Tensor]
+    tokens: Tensor
+    batch_size: int
+    context: int
+    steps: int
+    learning_rate: float
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.attention_out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        out: Tensor = x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
+        return out
+
+
+class _ByteTransformer(nn.Module):
+    def __init__(self, context: int, width: int = 256, heads: int = 4, depth: int = 2) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(0.05 * torch.randn(256, width))
+        self.position = nn.Parameter(0.05 * torch.randn(context, width))
+        self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.blocks(functional.embedding(tokens, self.embedding) + self.position)
+        return functional.linear(self.norm(x), self.embedding)
+
+
+def small_transformer(text: str) -> Task:
+    context = 64
+    return Task(
+        "a byte-level transformer",
+        _ByteTransformer(context),
+        lambda model, tokens: model(tokens),
+        torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),
+        batch_size=16,
+        context=context,
+        steps=300,
+        learning_rate=2e-3,
+    )
+
+
+def pretrained(name: str, text: str) -> Task:
+    try:
+        import transformers
+    except ImportError as error:
+        raise CommandError(
+            "--model needs transformers: install lowp-ops with its 'hf' extra"
+        ) from error
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except (OSError, ValueError, ImportError) as error:
+        raise CommandError(f"cannot load {name!r} as a causal language model: {error}") from error
+    return Task(
+        name,
+        model,
+        lambda model, tokens: model(input_ids=tokens, use_cache=False).logits,
+        torch.tensor(tokenizer(text, verbose=False)["input_ids"]),
+        batch_size=4,
+        context=min(128, getattr(model.config, "max_position_embeddings", None) or 128),
+        steps=20,
+        learning_rate=1e-4,
+    )

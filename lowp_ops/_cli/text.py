@@ -1,0 +1,42 @@
+"""The demo's training text."""
+
+import codecs
+import pydoc_data.topics
+from pathlib import Path
+
+from lowp_ops._cli.errors import CommandError
+
+# UTF-32 first: its little-endian mark starts like UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def builtin_text() -> str:
+    """The language reference behind Python's `help()`."""
+    return "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8, or UTF-16 or UTF-32 with a byte order mark. Any line end becomes a line feed."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise CommandError(
+            f"{path} is not {encoding.upper()} text: {error.reason} at byte {error.start}. "
+            "Save it as UTF-8"
+        ) from error
+    if "\0" in text:
+        raise CommandError(
+            f"{path} holds NUL bytes, so it is binary, or UTF-16 with no byte order mark. "
+            "Save it as UTF-8 text"
+        )
+    if not text.strip():
+        raise CommandError(f"{path} is empty{', but for white space' if text else ''}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

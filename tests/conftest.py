@@ -1,0 +1,67 @@
+import hypothesis
+import pytest
+import torch
+
+from case_table import NATIVE, TARGETS, running_on
+
+pytest.register_assert_rewrite("oracle")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=200,
+    # The fixtures pick a backend and a seed, and examples may share both.
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_dirty_memory():
+    """In this mode torch fills `empty` tensors with NaN or 0xFF, so unwritten output shows."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan()
+
+
+class _Ops:
+    """`torch.ops.lowp.hifloat8_*` on a target's device, with arguments and results on the CPU."""
+
+    def __init__(self, device):
+        self._device = device
+
+    def __getattr__(self, name):
+        def there(value):
+            if not isinstance(value, torch.Tensor) or self._device == "cpu":
+                return value
+            storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage())
+            return storage.to(self._device).as_strided(
+                value.shape, value.stride(), value.storage_offset()
+            )
+
+        def call(*args, **kwargs):
+            op = getattr(torch.ops.lowp, f"hifloat8_{name}")
+            out = op(*map(there, args), **{key: there(value) for key, value in kwargs.items()})
+            outputs = out if isinstance(out, tuple) else (out,)
+            assert all(each.is_contiguous() for each in outputs)
+            return tuple(each.cpu() for each in out) if isinstance(out, tuple) else out.cpu()
+
+        return call
+
+
+def _ops_on(target):
+    with running_on(target):
+        yield _Ops(target.device)
+
+
+@pytest.fixture(params=TARGETS)
+def ops(request):
+    yield from _ops_on(TARGETS[request.param])
+
+
+@pytest.fixture(params=NATIVE)
+def native(request):
+    yield from _ops_on(NATIVE[request.param])

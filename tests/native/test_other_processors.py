@@ -1,0 +1,35 @@
+"""The kernels on emulated processors. Needs Debian's qemu-user and g++-aarch64-linux-gnu."""
+
+import pytest
+
+from probes import ROOT, run
+
+pytestmark = pytest.mark.slow
+
+
+def build_self_test(folder, *options):
+    flags = ["-DCMAKE_CXX_FLAGS=-Werror", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+    targets = ["-DLOWP_BUILD_PYTHON=OFF", "-DLOWP_BUILD_SELF_TEST=ON"]
+    run("cmake", "-S", ROOT, "-B", folder, "-GNinja", *flags, *targets, *options)
+    run("cmake", "--build", folder, "--parallel", 2)
+    return folder / "self_test"
+
+
+def test_aarch64(tmp_path):
+    program = build_self_test(
+        tmp_path,
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    )
+    assert run("qemu-aarch64", program).stdout.split() == ["portable"]
+
+
+def test_older_x86_processors_meet_no_newer_instruction(tmp_path):
+    program = build_self_test(tmp_path)
+    for processor, tiers in {"Nehalem": ["portable"], "Haswell": ["portable", "avx2"]}.items():
+        assert run("qemu-x86_64", "-cpu", processor, program).stdout.split() == tiers
+    # The linker could hand a weak symbol, built with wide instructions, to any other file.
+    objects = list(tmp_path.rglob("avx*.o"))
+    assert len(objects) == 2
+    assert " W " not in run("nm", "--defined-only", *objects).stdout

@@ -1,0 +1,41 @@
+"""The backends that every test under tests/ops runs on. A new backend joins by adding a row."""
+
+import contextlib
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+import lowp_ops
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str = "cpu"
+    tier: str | None = None
+
+
+def processor_tiers():
+    """What the processor should run, found without asking the code under test."""
+    if platform.machine() != "x86_64":
+        return ["portable"]
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512 = avx2 | {"avx512bw", "avx512dq", "avx512vl", "avx512vbmi", "avx512_bf16"}
+    needs = {"portable": set(), "avx2": avx2, "avx512": avx512}
+    return [tier for tier, needed in needs.items() if needed <= flags]
+
+
+NATIVE = {f"cpu-{tier}": Target("cpu", tier=tier) for tier in processor_tiers()}
+TARGETS = {"reference": Target("reference"), **NATIVE}
+
+
+@contextlib.contextmanager
+def running_on(target):
+    """Raises if the backend is missing: that is a failure, never a skip."""
+    with lowp_ops.use_backend(target.backend), contextlib.ExitStack() as stack:
+        if target.tier:
+            from lowp_ops._backends import _cpu
+
+            stack.callback(_cpu.set_tier, _cpu.current_tier())
+            _cpu.set_tier(target.tier)
+        yield
