@@ -1,7 +1,7 @@
 """The nine slots that go to `save_for_backward`.
 
 They are the group list, then row data, row scale, column data and column scale of the input and
-then of the weight. Nothing else holds a tensor, so hooks, offloading and checkpointing can free all.
+then of the weight. Nothing else holds a tensor, so offloading and checkpointing can free them all.
 """
 
 from collections.abc import Sequence

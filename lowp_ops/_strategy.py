@@ -35,7 +35,12 @@ class LinearStrategy(abc.ABC):
 
     @abc.abstractmethod
     def matmul(
-        self, left: QuantizedTensor, right: QuantizedTensor, *, layout: str, output_dtype: torch.dtype
+        self,
+        left: QuantizedTensor,
+        right: QuantizedTensor,
+        *,
+        layout: str,
+        output_dtype: torch.dtype,
     ) -> Tensor:
         """Multiplies two results of the other hooks."""
 
@@ -89,7 +94,12 @@ class HiFloat8LinearStrategy(LinearStrategy):
         return self.grad_output_quantizer.quantize(tensor, rowwise=rowwise, colwise=colwise)
 
     def matmul(
-        self, left: QuantizedTensor, right: QuantizedTensor, *, layout: str, output_dtype: torch.dtype
+        self,
+        left: QuantizedTensor,
+        right: QuantizedTensor,
+        *,
+        layout: str,
+        output_dtype: torch.dtype,
     ) -> Tensor:
         return hifloat8_matmul(left, right, layout=layout, output_dtype=output_dtype)
 

@@ -116,7 +116,9 @@ def _form(
             f"hifloat8_matmul: {name} must be a QuantizedTensor, got {type(tensor).__name__}; "
             "torch.ops.lowp.hifloat8_matmul takes plain tensors"
         )
-    data, scale = (tensor.row_data, tensor.row_scale) if row else (tensor.col_data, tensor.col_scale)
+    data, scale = (
+        (tensor.row_data, tensor.row_scale) if row else (tensor.col_data, tensor.col_scale)
+    )
     if data is None:
         form, flag = ("row", "rowwise") if row else ("column", "colwise")
         raise ValueError(

@@ -81,4 +81,6 @@ def pytest_terminal_summary(terminalreporter, config):
     for work, against, ours, baseline, target in _rows:
         ratio = ours / baseline
         verdict = f"{target} {'met' if ratio <= target else 'MISSED'}" if target and judged else ""
-        write(f"{work:<42}{against:<22}{ours * 1e3:9.3f}{baseline * 1e3:9.3f}{ratio:7.2f}  {verdict}")
+        write(
+            f"{work:<42}{against:<22}{ours * 1e3:9.3f}{baseline * 1e3:9.3f}{ratio:7.2f}  {verdict}"
+        )

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import lowp_ops  # noqa: F401
+
 from inputs import SIZE, normal, rotated, short_name
 
 ops = torch.ops.lowp

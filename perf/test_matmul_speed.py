@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import lowp_ops
+
 from inputs import SIZE, normal, rotated
 
 ops = torch.ops.lowp

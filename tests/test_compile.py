@@ -7,8 +7,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import lowp_ops
-import oracle
 from lowp_ops import HiFloat8LinearStrategy, HiFloat8Quantizer, linear
+
+import oracle
 from oracle import assert_same_bits
 from probes import saved_tensors
 from recipes import GRANULARITIES, leaves, strategy_of
@@ -162,7 +163,9 @@ def test_export_keeps_the_ops(strict):
     model = torch.nn.Sequential(torch.nn.Linear(15, 33))
     lowp_ops.convert(model, "rowwise")
     shapes = ({0: torch.export.Dim("tokens")},)
-    program = torch.export.export(model, (torch.randn(7, 15),), dynamic_shapes=shapes, strict=strict)
+    program = torch.export.export(
+        model, (torch.randn(7, 15),), dynamic_shapes=shapes, strict=strict
+    )
     file = io.BytesIO()
     torch.export.save(program.run_decompositions(), file)
     loaded = torch.export.load(io.BytesIO(file.getvalue()))
@@ -170,3 +173,15 @@ def test_export_keeps_the_ops(strict):
     assert {LOWP.hifloat8_quantize.default, LOWP.hifloat8_matmul.default} <= targets
     x = torch.randn(20, 15)
     assert_same_bits(loaded.module()(x), model(x))
+
+
+def test_dynamo_stays_out_of_the_kernels_when_their_caller_runs_eagerly():
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        codes, scale = LOWP.hifloat8_quantize(x)
+        return LOWP.hifloat8_matmul(x, codes, None, scale, "NT")
+
+    counter = CompileCounterWithBackend("eager")
+    x = torch.randn(4, 6, requires_grad=True)
+    assert_same_bits(torch.compile(lambda x: eager(x), backend=counter)(x), eager(x))
+    assert counter.frame_count == 0

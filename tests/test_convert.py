@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lowp_ops import HiFloat8LinearStrategy, convert, linear, revert
 from lowp_ops.nn import HiFloat8Linear
+
 from oracle import assert_same_bits, assert_within_bound
 from probes import OpCalls
 from recipes import GRANULARITIES, factors, strategy_of
@@ -162,7 +163,11 @@ def test_routers_and_adapters_are_skipped_but_a_swiglu_gate_is_not():
     report = convert(model)
     assert report.converted == ["mlp.gate", "mlp.up", "moe.experts.first", "tuned.base_layer"]
     roles = {name: reason.split()[0] for name, reason in report.skipped.items()}
-    assert roles == {"moe.gate": "router", "switch.router": "router", "tuned.lora_A.default": "adapter"}
+    assert roles == {
+        "moe.gate": "router",
+        "switch.router": "router",
+        "tuned.lora_A.default": "adapter",
+    }
     assert list(convert(model, include=["moe.gate", "lora_*"]).skipped) == ["switch.router"]
 
 

@@ -6,6 +6,7 @@ import torch
 import lowp_ops
 from lowp_ops import HiFloat8LinearStrategy, LinearStrategy, QuantizedTensor, linear
 from lowp_ops.nn import HiFloat8Linear
+
 from oracle import FLOATS, assert_same_bits, assert_within_bound
 from probes import OpCalls
 from recipes import GRANULARITIES, factors, leaves, strategy_of
@@ -20,7 +21,9 @@ def check_products(recipe, x, weight, bias, y, dy):
 
 @pytest.mark.parametrize("recipe", GRANULARITIES)
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 15, 1), (7, 15, 2), (17, 70, 33), (0, 4, 3), (3, 0, 2)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 15, 1), (7, 15, 2), (17, 70, 33), (0, 4, 3), (3, 0, 2)]
+)
 def test_the_three_products(ops, recipe, dtype, m, k, n):
     x, weight, bias = leaves(m, k, n, dtype)
     y = linear(x, weight, bias, strategy=strategy_of(recipe))
@@ -72,7 +75,11 @@ def test_a_zero_input_and_gradient_give_exact_zeros(recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "loss_scale", "skipped"),
-    [*((recipe, 1e38, True) for recipe in GRANULARITIES), ("direct", 1e4, True), ("direct", 8, False)],
+    [
+        *((recipe, 1e38, True) for recipe in GRANULARITIES),
+        ("direct", 1e4, True),
+        ("direct", 8, False),
+    ],
 )
 def test_grad_scaler_sees_an_overflow(recipe, loss_scale, skipped):
     layer = HiFloat8Linear(4, 4, bias=False, strategy=strategy_of(recipe))
@@ -94,12 +101,17 @@ def test_create_graph_raises():
     [("xwb", 6, 3), ("x", 4, 2), ("w", 4, 2), ("b", 2, 1), ("", 2, 1)],
 )
 def test_only_the_needed_forms_are_made(needs, quantizes, matmuls):
-    tensors = [leaf.requires_grad_(name in needs) for leaf, name in zip(leaves(), "xwb", strict=True)]
+    tensors = [
+        leaf.requires_grad_(name in needs) for leaf, name in zip(leaves(), "xwb", strict=True)
+    ]
     with OpCalls() as calls:
         y = linear(*tensors, strategy=strategy_of("rowwise"))
         if needs:
             y.sum().backward()
-    assert (calls.count["hifloat8_quantize"], calls.count["hifloat8_matmul"]) == (quantizes, matmuls)
+    assert (calls.count["hifloat8_quantize"], calls.count["hifloat8_matmul"]) == (
+        quantizes,
+        matmuls,
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -99,7 +99,10 @@ def test_without_a_compiler_it_runs_on_reference_and_warns_once(source, environm
     assert result.stdout == "reference\n"
     assert result.stderr.count("running on its slow 'reference' backend") == 1
     assert "no working C++ compiler" in result.stderr
-    assert "MISSING: its native module was not built" in environment.python("-m", "lowp_ops", "info").stdout
+    assert (
+        "MISSING: its native module was not built"
+        in environment.python("-m", "lowp_ops", "info").stdout
+    )
     forced = environment.python("-c", TRAIN, check=False, LOWP_BACKEND="cpu")
     assert "the 'cpu' backend is unavailable" in forced.stderr
 

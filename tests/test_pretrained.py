@@ -11,6 +11,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import lowp_ops
+
 import oracle
 from probes import run
 

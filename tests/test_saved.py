@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lowp_ops import linear
 from lowp_ops.nn import HiFloat8Linear
+
 from oracle import assert_same_bits
 from probes import OpCalls, saved_tensors
 from recipes import GRANULARITIES, leaves, strategy_of
@@ -27,7 +28,9 @@ def described(tensors):
 )
 @pytest.mark.parametrize("needs", ["xw", "x", "w", "b"])
 def test_the_nine_slots(recipe, scale, needs):
-    tensors = [leaf.requires_grad_(name in needs) for leaf, name in zip(leaves(), "xwb", strict=True)]
+    tensors = [
+        leaf.requires_grad_(name in needs) for leaf, name in zip(leaves(), "xwb", strict=True)
+    ]
     with saved_tensors() as seen:
         y = linear(*tensors, strategy=strategy_of(recipe))
     x_slots = [None, None, (U8, 7, 15), scale] if "w" in needs else [None] * 4
@@ -64,7 +67,9 @@ def test_backward_quantizes_only_the_gradient():
 
 
 def offloaded(function, x):
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().numpy().copy(), torch.tensor):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.detach().numpy().copy(), torch.tensor
+    ):
         return function(x)
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-import oracle
 from lowp_ops import HiFloat8Quantizer, QuantizedTensor, hifloat8_matmul
+
+import oracle
 from oracle import assert_same_bits, assert_within_bound, fake_quantize
 
 BY_ROW = HiFloat8Quantizer(granularity="row")
@@ -97,7 +98,11 @@ ROWS = BY_ROW.quantize(X)
         (lambda: hifloat8_matmul(ROWS, ROWS, layout="NN"), ValueError, "column form of right"),
         (lambda: hifloat8_matmul(ROWS, ROWS, layout="TT"), ValueError, "column form of left"),
         (lambda: hifloat8_matmul(ROWS, ROWS, layout="N"), ValueError, "layout must be"),
-        (lambda: hifloat8_matmul(X, ROWS, layout="NT"), TypeError, "left must be a QuantizedTensor"),
+        (
+            lambda: hifloat8_matmul(X, ROWS, layout="NT"),
+            TypeError,
+            "left must be a QuantizedTensor",
+        ),
     ],
 )
 def test_bad_input(call, error, words):

@@ -34,9 +34,15 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="NAME", help="fine-tune this Hugging Face causal language model instead")
-    add("--text", metavar="FILE", type=Path, help="train on this file instead of Python's help text")
+    add(
+        "--text", metavar="FILE", type=Path, help="train on this file instead of Python's help text"
+    )
     add("--recipe", choices=RECIPES, default=RECIPES[0], help="default: %(default)s")
-    add("--steps", type=_integer(1, 10**6), help=f"default: 300, or 20 with --model, within {_SECONDS} seconds")
+    add(
+        "--steps",
+        type=_integer(1, 10**6),
+        help=f"default: 300, or 20 with --model, within {_SECONDS} seconds",
+    )
     add("--seed", type=_integer(0, 2**63 - 1), default=0, help="default: %(default)s")
     add("--plot", metavar="FILE", type=Path, help=f".png, .svg or .pdf; default: {_DEFAULT_PLOT}")
 
@@ -86,7 +92,10 @@ def run(options: argparse.Namespace) -> None:
     parameters = sum(parameter.numel() for parameter in task.model.parameters())
     print(title.encode(errors="replace").decode())
     print(f"{parameters:,} parameters, {task.batch_size} x {task.context} tokens a step")
-    print(f"{len(report.converted)} layers in HiF8 ({options.recipe}) on backend {backend}", flush=True)
+    print(
+        f"{len(report.converted)} layers in HiF8 ({options.recipe}) on backend {backend}",
+        flush=True,
+    )
     runs = train(task, models, data, math.inf if options.steps else _SECONDS)
     _print_table(runs)
     if (done := len(runs["HiF8"].losses)) < len(data.training):

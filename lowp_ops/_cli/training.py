@@ -28,7 +28,9 @@ def draw_batches(task: Task, steps: int) -> Data:
     """Draws from the text, with its last tenth held out."""
     window, count = task.context + 1, len(task.tokens)
     if count < 2 * window:
-        raise CommandError(f"the text is too short: {count} tokens, and at least {2 * window} needed")
+        raise CommandError(
+            f"the text is too short: {count} tokens, and at least {2 * window} needed"
+        )
     split = count - max(window, count // 10)
 
     def draw(tokens: Tensor, batches: int) -> Tensor:
@@ -98,8 +100,10 @@ class Run:
         self.held_out_after = _held_out_loss(self._task, self._model, data)
 
 
-def train(task: Task, models: Mapping[str, nn.Module], data: Data, seconds: float) -> dict[str, Run]:
-    """Trains the models in turns, so that their step times meet the same load, for up to `seconds`."""
+def train(
+    task: Task, models: Mapping[str, nn.Module], data: Data, seconds: float
+) -> dict[str, Run]:
+    """Trains for up to `seconds`, in turns, so that all step times meet the same load."""
     deadline = time.monotonic() + seconds
     runs = {name: Run(task, model, data) for name, model in models.items()}
     with tqdm(data.training, unit="step", mininterval=0.5) as progress:

@@ -105,8 +105,10 @@ def select_layers(
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """The layers to convert and the reasons for the rest. A shared layer goes by its first name."""
     if filter is not None and not callable(filter):
-        raise TypeError(f"convert: filter must be a function (name, module) -> bool, got {filter!r}")
-    aliases = defaultdict(list)
+        raise TypeError(
+            f"convert: filter must be a function (name, module) -> bool, got {filter!r}"
+        )
+    aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         aliases[module].append(name)
     patterns = [include] if isinstance(include, str) else list(include)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from lowp_ops._format import FLOAT_DTYPES, MAX_VALUE, ROUNDINGS
 
@@ -27,8 +28,12 @@ class Checks:
 
     def that(self, condition: Any, problem: Callable[[], str]) -> None:
         """Raises a ValueError unless `condition` holds. A plain `if` fails on unknown sizes."""
-        if condition is not True:
+        if condition is True:
+            return
+        if not is_dynamo_compiling():
             torch._check_value(condition, lambda: f"{self._owner}: {problem()}")
+        elif not condition:  # Dynamo cannot trace the closure above
+            raise ValueError(f"{self._owner}: {problem()}")
 
     def choice(self, name: str, value: object, options: Collection[object]) -> None:
         if value not in options:
@@ -61,7 +66,8 @@ class Checks:
             raise TypeError(f"{self._owner}: {name} must be a tensor, got {type(tensor).__name__}")
         if tensor.dtype not in dtypes:
             self.dtype(name, tensor.dtype, dtypes)
-        if tensor.layout != torch.strided:
+        # Dynamo may not read a layout in backward. The ops' fakes, which it runs, still do.
+        if not is_dynamo_compiling() and tensor.layout != torch.strided:
             raise TypeError(f"{self._owner}: {name} must be a dense tensor, got {tensor.layout}")
         if rank is not None and tensor.dim() != rank:
             raise ValueError(

@@ -5,8 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 
 _library = torch.library.Library("lowp", "DEF")
+
+
+def _hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+    """After a graph break, Dynamo would try to compile the kernel's Python.
+
+    `torch.compiler.disable` prevents that too, but imports Dynamo and Triton, and slows each call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def register(
@@ -24,6 +34,7 @@ def register(
     """
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _hide_from_dynamo(kernel)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lowp::{name}", outputs, lib=_library)
     if backward is None:

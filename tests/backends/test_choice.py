@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import lowp_ops
-from case_table import processor_tiers
 from lowp_ops import _backends
+
+from case_table import processor_tiers
 from probes import run, run_python
 
 QUANTIZE = "import torch, lowp_ops; torch.ops.lowp.hifloat8_quantize(torch.ones(2))"
@@ -36,7 +37,10 @@ def test_an_unknown_backend():
 
 
 def test_a_forced_backend_refuses_other_devices():
-    with lowp_ops.use_backend("cpu"), pytest.raises(ValueError, match="takes cpu tensors, got cuda"):
+    with (
+        lowp_ops.use_backend("cpu"),
+        pytest.raises(ValueError, match="takes cpu tensors, got cuda"),
+    ):
         _backends.name_for("cuda")
 
 
@@ -55,14 +59,16 @@ def test_the_environment_forces_a_backend_and_caps_the_tier():
 
 def test_an_unknown_tier_is_an_error_and_no_fallback():
     result = run_python(QUANTIZE, check=False, LOWP_CPU_ISA="sse")
-    assert "ValueError: LOWP_CPU_ISA must be one of portable, avx2, avx512, got 'sse'" in result.stderr
+    assert (
+        "ValueError: LOWP_CPU_ISA must be one of portable, avx2, avx512, got 'sse'" in result.stderr
+    )
 
 
 def test_importing_brings_in_no_optional_package():
     code = f"""{QUANTIZE}
 import sys
 lowp_ops.convert(torch.nn.Linear(2, 2))
-print([name for name in ("triton", "torch_npu", "transformers", "matplotlib") if name in sys.modules])
+print(list(sys.modules.keys() & ["triton", "torch_npu", "transformers", "matplotlib"]))
 """
     assert run_python(code).stdout.strip() == "[]"
 

@@ -7,9 +7,10 @@ import mmap
 import pytest
 import torch
 
-import oracle
 from lowp_ops._backends import cpu
 from lowp_ops._backends.interface import Operands
+
+import oracle
 from oracle import FLOATS, assert_same_bits, assert_within_bound, exact
 
 
@@ -53,7 +54,9 @@ def test_matmul_at_the_end_of_memory(native, layout, a_type):
 def test_the_kernels_clamp_a_group_list_that_changed_after_its_check(native):
     a, b = fenced(oracle.normal_codes(5, 8)), fenced(oracle.normal_codes(3, 8, 4))
     out = fenced(torch.empty(5, 4))
-    cpu.grouped_matmul(Operands(a, b, None, None, None, "NN"), torch.tensor([-7, 10**12, 2]), 0, out)
+    cpu.grouped_matmul(
+        Operands(a, b, None, None, None, "NN"), torch.tensor([-7, 10**12, 2]), 0, out
+    )
     assert_within_bound(out, exact(a), exact(b[1]))
 
 

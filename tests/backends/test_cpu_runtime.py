@@ -56,9 +56,9 @@ def test_flushing_denormals_changes_no_code(native):
 @pytest.mark.parametrize("count", [1, 3])
 def test_work_runs_on_torchs_threads_and_no_others(count):
     code = f"""
-import os, torch, lowp_ops
+import glob, torch, lowp_ops
 def ticks():
-    stats = {{id: open(f"/proc/self/task/{{id}}/stat").read() for id in os.listdir("/proc/self/task")}}
+    stats = {{path: open(path).read() for path in glob.glob("/proc/self/task/*/stat")}}
     return {{id: int(text.rpartition(")")[2].split()[11]) for id, text in stats.items()}}
 torch.set_num_threads({count})
 codes = torch.ones(2048, 2048, dtype=torch.uint8)

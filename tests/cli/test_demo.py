@@ -5,6 +5,7 @@ import pytest
 
 from lowp_ops._cli import demo, main
 from lowp_ops._cli.text import read_text
+
 from probes import OpCalls
 
 TEXT = "Über die Brücke,\nund zurück: 你好.\n" * 20

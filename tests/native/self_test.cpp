@@ -43,7 +43,8 @@ void check_codec(bool hybrid) {
   std::vector<float> scale = {0.37f}, values(x.size());
   std::vector<uint8_t> codes(x.size());
   const Tensor scale_tensor = matrix(scale, DType::kFloat32, 1);
-  encode(matrix(x, DType::kBFloat16, 1), scale_tensor, hybrid, true, matrix(codes, DType::kCodes, 1));
+  encode(matrix(x, DType::kBFloat16, 1), scale_tensor, hybrid, true,
+         matrix(codes, DType::kCodes, 1));
   dequantize(matrix(codes, DType::kCodes, 1), scale_tensor, matrix(values, DType::kFloat32, 1));
   for (size_t i = 0; i < x.size(); ++i) {
     int32_t bits = bit_cast<int32_t>(bit_cast<float>(uint32_t(x[i]) << 16) / scale[0]);

@@ -125,7 +125,9 @@ def test_dequantize_every_code(ops, dtype, repeats):
     codes = torch.arange(256, dtype=torch.uint8).repeat(repeats)
     ties = [1 + 2.0**-8, 1 + 3 * 2.0**-8, 1 + 2.0**-11, 65520 / 32768, 2.0**-3 * 1.5]
     for scale in map(scale_of, SCALES + ODD_SCALES + ties + oracle.random_scale(40).tolist()):
-        assert_same_bits(ops.dequantize(codes, scale, dtype), oracle.dequantize(codes, scale, dtype))
+        assert_same_bits(
+            ops.dequantize(codes, scale, dtype), oracle.dequantize(codes, scale, dtype)
+        )
 
 
 def test_a_nan_scale_with_a_full_payload_stays_nan(ops):

@@ -24,7 +24,9 @@ def both_encodings(ops, a, b, counts, a_scale, b_scale, layout, dtype=None, bias
     counts = torch.tensor(counts, dtype=torch.int64)
     ends = restride(counts.cumsum(0).int(), "every other")
     out = ops.grouped_matmul(a, b, ends, a_scale, b_scale, layout, 0, dtype, bias)
-    assert_same_bits(ops.grouped_matmul(a, b, counts, a_scale, b_scale, layout, 1, dtype, bias), out)
+    assert_same_bits(
+        ops.grouped_matmul(a, b, counts, a_scale, b_scale, layout, 1, dtype, bias), out
+    )
     return out
 
 
@@ -92,7 +94,11 @@ def test_groups_of_k(ops, counts, padding, m, n, dtype, data):
 def test_all_three_products_of_a_routing(ops, counts):
     groups, m = len(counts), sum(counts) + 3
     n, k = (420, 270) if groups == 4 else (9, 20)
-    x, dy, w = oracle.normal_codes(m, k), oracle.normal_codes(m, n), oracle.normal_codes(groups, n, k)
+    x, dy, w = (
+        oracle.normal_codes(m, k),
+        oracle.normal_codes(m, n),
+        oracle.normal_codes(groups, n, k),
+    )
     row_scale, w_scale = oracle.random_scale(m, 1), oracle.random_scale(groups, 1, 1)
     poison_padding(sum(counts), x, dy, row_scale)
     for a, layout in ((x, "NT"), (dy, "NN")):

@@ -31,7 +31,9 @@ def check(ops, a, b, a_scale, b_scale, layout, dtype=None, bias=None, styles=Non
 
 def scales(shape):
     counts = [[n for n in range(1, size + 1) if size % n == 0] or [0, 1] for size in shape]
-    return st.none() | st.tuples(*map(st.sampled_from, counts)).map(lambda s: oracle.random_scale(*s))
+    return st.none() | st.tuples(*map(st.sampled_from, counts)).map(
+        lambda s: oracle.random_scale(*s)
+    )
 
 
 @given(st.data())

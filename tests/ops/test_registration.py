@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lowp_ops
+
 import oracle
 from oracle import exact
 
@@ -53,7 +54,9 @@ def test_opcheck(backend, name):
 
 
 def test_opcheck_of_the_private_copy():
-    results = torch.library.opcheck(LOWP._copy_after.default, (torch.randn(3, 4).t(), torch.ones(2)))
+    results = torch.library.opcheck(
+        LOWP._copy_after.default, (torch.randn(3, 4).t(), torch.ones(2))
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

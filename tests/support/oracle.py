@@ -130,7 +130,9 @@ def random_scale(*shape, octaves=3):
 
 def fake_quantize(x, target=15.0, block=None):
     """In float64. A target of None is a direct cast."""
-    return exact(encode(x, saturate=False)) if target is None else exact(*quantize(x, target, block))
+    return (
+        exact(encode(x, saturate=False)) if target is None else exact(*quantize(x, target, block))
+    )
 
 
 def restride(tensor, style):

@@ -3,6 +3,7 @@
 import torch
 
 from lowp_ops import HiFloat8LinearStrategy, HiFloat8Quantizer
+
 from oracle import fake_quantize
 
 GRANULARITIES = {"tensorwise": "tensor", "rowwise": "row", "direct": "none"}

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+# Two test processes share the cores, so idle threads must sleep rather than spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-slow test-sanitize lint format bench clean
+
+demo: .venv/.package
+	$(BIN)/python -m lowp_ops demo $(ARGS)
+
+test: .venv/.dev
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+# Python is built without ASan, so its runtime is preloaded, with libstdc++ for C++ exceptions.
+test-sanitize: build/sanitize/.built
+	$(BIN)/python setup.py -q build_py --force --build-lib build/sanitize
+	PYTHONPATH=$(CURDIR)/build/sanitize ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(PYTEST) --capture=sys -m 'not slow' -k 'not reference' tests/ops tests/backends/test_cpu_memory.py $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: .venv/.dev
+	$(BIN)/pytest perf -q --benchmark-quiet --allocator=default $(ARGS)
+	$(BIN)/pytest perf -q --benchmark-quiet --allocator=reuse $(ARGS)
+
+clean:
+	rm -rf .venv build dist lowp_ops.egg-info lowp_ops/_backends/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
+	$(BIN)/pip install -c constraints.txt -e '.[hf,plot]'
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
+	LOWP_REQUIRE_NATIVE=1 $(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.package
+
+build/sanitize/.built: .venv/.dev
+	LOWP_REQUIRE_NATIVE=1 CMAKE_ARGS=-DLOWP_SANITIZE=ON \
+	$(BIN)/python setup.py -q build_ext --build-lib build/sanitize
+	touch $@
