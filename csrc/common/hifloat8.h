@@ -102,10 +102,11 @@ static constexpr Int round_hybrid(Int bits, Int threshold) {
   // Between zero and the smallest value, the hidden bit is dropped too.
   const auto below_smallest = exponent == kMinExponent - 1;
   limit = below_smallest ? limit + limit - (1 << 23) : limit;
-  const Int dropped = bits & (step - 1);
-  const Int down = below_smallest ? zero : bits - dropped;
   const auto applies = (distance > 3) & (exponent >= kMinExponent - 1) & (exponent <= kMaxExponent);
-  return applies ? (dropped >= limit ? bits - dropped + step : down) : bits;
+  step = applies ? step : zero;
+  const Int dropped = applies ? bits & (step - 1) : zero;
+  const Int truncated = bits - dropped;
+  return dropped >= limit ? truncated + step : below_smallest ? zero : truncated;
 }
 
 }  // namespace lowp::hif8
