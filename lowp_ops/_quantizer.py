@@ -1,6 +1,7 @@
 """`HiFloat8Quantizer`: how one kind of tensor is scaled and rounded."""
 
 import dataclasses
+import numbers
 
 import torch
 from torch import Tensor
@@ -25,8 +26,9 @@ class HiFloat8Quantizer:
     rounding: str = "nearest"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.fp8_max, int | float):
+        if not isinstance(self.fp8_max, numbers.Real):
             raise TypeError(f"HiFloat8Quantizer: fp8_max must be a number, got {self.fp8_max!r}")
+        object.__setattr__(self, "fp8_max", float(self.fp8_max))
         _check.target("fp8_max", self.fp8_max)
         _check.choice("granularity", self.granularity, ("tensor", "row", "none"))
         _check.rounding(self.rounding)

@@ -45,7 +45,7 @@ class QuantizedTensor:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _register_pytree(cls, None)
+        _register_pytree(cls)
 
     def __repr__(self) -> str:
         forms = [name for name in _BUFFERS if getattr(self, name) is not None]
@@ -60,7 +60,7 @@ class QuantizedTensor:
         return values.reshape(self.shape)
 
     def to(self: _Self, device: torch.device | str | int) -> _Self:
-        """A copy on another device, in which forms that share buffers still do."""
+        """The same tensor on `device`. Forms that share buffers still do."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(
                 f"QuantizedTensor.to: expected a device, got {device!r}; "
@@ -80,7 +80,7 @@ class QuantizedTensor:
         )
 
 
-def _register_pytree(cls: type[QuantizedTensor], serialized_name: str | None) -> None:
+def _register_pytree(cls: type[QuantizedTensor]) -> None:
     # Absent buffers are left out, so that every leaf is a tensor.
     def flatten(tensor: QuantizedTensor) -> tuple[list[Tensor], Any]:
         names = tuple(name for name in _BUFFERS if getattr(tensor, name) is not None)
@@ -96,16 +96,10 @@ def _register_pytree(cls: type[QuantizedTensor], serialized_name: str | None) ->
         named = dict(zip(names, buffers, strict=True))
         return cls(torch.Size(shape), dtype, quantizer=quantizer, **named)
 
-    _pytree.register_pytree_node(
-        cls,
-        flatten,
-        unflatten,
-        flatten_with_keys_fn=flatten_with_keys,
-        serialized_type_name=serialized_name,
-    )
+    _pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
 
 
-_register_pytree(QuantizedTensor, "lowp_ops.QuantizedTensor")
+_register_pytree(QuantizedTensor)
 
 
 def _form(

@@ -171,6 +171,9 @@ def test_routers_and_adapters_are_skipped_but_a_swiglu_gate_is_not():
     assert list(convert(model, include=["moe.gate", "lora_*"]).skipped) == ["switch.router"]
 
 
+MLP = "model.layers.0.mlp"
+SLOW_BLOOM = {"pretraining_tp": 2, "slow_but_exact": True}
+BLOOM_BYPASSES = ["transformer.h.0.self_attention.dense", "transformer.h.0.mlp.dense_4h_to_h"]
 MOE = {"num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}
 
 
@@ -180,7 +183,9 @@ MOE = {"num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "he
         ("GPT2LMHeadModel", {}, ["lm_head"]),
         ("LlamaForCausalLM", {"intermediate_size": 8}, ["lm_head"]),
         ("DistilBertForSequenceClassification", {}, ["pre_classifier", "classifier"]),
-        ("Qwen3MoeForCausalLM", MOE, ["model.layers.0.mlp.experts", "lm_head"]),
+        ("Qwen3MoeForCausalLM", MOE, [f"{MLP}.experts", f"{MLP}.gate", "lm_head"]),
+        ("BloomForCausalLM", {}, ["lm_head"]),
+        ("BloomForCausalLM", SLOW_BLOOM, [*BLOOM_BYPASSES, "lm_head"]),
     ],
 )
 @pytest.mark.parametrize("training", [True, False])
@@ -189,7 +194,28 @@ def test_every_converted_layer_of_a_transformers_model_runs(name, settings, skip
     report = convert(model)
     assert list(report.skipped) == skipped
     with torch.set_grad_enabled(training):
-        assert matmuls_of(model, torch.randint(32, (2, 5))) == len(report.converted) >= 4
+        assert matmuls_of(model, torch.randint(32, (2, 5))) == len(report.converted) >= 2
+
+
+@pytest.mark.parametrize("name", ["MambaForCausalLM", "FalconMambaForCausalLM"])
+def test_mamba_multiplies_by_some_weights_itself(name):
+    model = tiny(getattr(transformers, name))
+    report = convert(model)
+    assert "without calling it" in report.skipped["backbone.layers.0.mixer.dt_proj"]
+    assert matmuls_of(model, torch.randint(32, (2, 5))) == len(report.converted) > 0
+
+
+def test_heads_that_get_output_embeddings_does_not_name():
+    with torch.device("meta"):
+        translator = transformers.FSMTForConditionalGeneration(transformers.FSMTConfig())
+        autoencoder = transformers.ViTMAEForPreTraining(transformers.ViTMAEConfig())
+    assert list(convert(translator).skipped) == ["model.decoder.output_projection"]
+    assert any("decoder_layers" in name for name in convert(autoencoder).converted)
+
+
+def test_converting_nothing_warns():
+    with pytest.warns(UserWarning, match="no layer was converted"):
+        convert(Special(2, 2))
 
 
 def test_include_brings_back_a_tied_head():
@@ -212,6 +238,7 @@ def only_the_first(name, module):
         ({"filter": ["0"]}, TypeError, "filter must be a function"),
         ({"include": ["lm_haed"]}, ValueError, "'lm_haed' matches no module"),
         ({"include": [0]}, TypeError, "include must hold name patterns"),
+        ({"include": None}, TypeError, "include must hold name patterns"),
         ({"keep_weight": 0}, TypeError, "keep_weight must be"),
     ],
 )

@@ -21,5 +21,9 @@ def test_examples_run(name):
 
 def test_links():
     for page in PAGES:
-        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        links = re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+        for target, anchor in links:
+            text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
+            assert f"# {anchor.replace('-', ' ')}" in text.lower(), (
+                f"{page.name}: {target}#{anchor}"
+            )

@@ -90,6 +90,12 @@ def test_grad_scaler_sees_an_overflow(recipe, loss_scale, skipped):
     assert torch.equal(layer.weight, before) == skipped
 
 
+def test_forward_mode_raises_rather_than_giving_zeros():
+    x, weight, _ = leaves()
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: linear(x, weight), (x,), (x,))
+
+
 def test_create_graph_raises():
     x, weight, _ = leaves()
     with pytest.raises(RuntimeError, match="create_graph=True is not supported"):
@@ -199,6 +205,7 @@ X, W = torch.ones(2, 3), torch.ones(4, 3)
     [
         (lambda: linear(X.double(), W), TypeError, "linear: x must be"),
         (lambda: linear(X, W.long()), TypeError, "linear: weight must be"),
+        (lambda: linear(torch.nested.nested_tensor([X]), W), TypeError, "got a nested tensor"),
         (lambda: linear(X, W[0]), ValueError, "weight must be 2-D"),
         (lambda: linear(X, W.t()), ValueError, r"4 input features last, got \[2, 3\]"),
         (lambda: linear(X[0, 0], W), ValueError, "input features"),

@@ -66,7 +66,7 @@ def test_divergence_matches_a_fake_quantizer(baseline, recipe):
 
 
 def test_the_demo_fine_tunes_it_as_bf16_does(tmp_path):
-    arguments = ["demo", "--model", NAME, "--steps", 8]
+    arguments = ["demo", "--model", NAME, "--steps", 10]
     shown = run(sys.executable, "-m", "lowp_ops", *arguments, cwd=tmp_path).stdout
     before, after = (
         [float(loss) for loss in re.search(rf"loss {when} +(\S+) +(\S+)", shown).groups()]

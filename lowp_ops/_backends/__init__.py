@@ -18,7 +18,9 @@ _TUNED = {"cpu": "cpu"}  # device type -> backend
 
 NAMES = tuple(_DEVICE_TYPES)
 
-_forced: str | None = os.environ.get("LOWP_BACKEND") or None
+_from_environment = os.environ.get("LOWP_BACKEND") or None
+# The open use_backend blocks, oldest first. Threads may leave theirs in any order.
+_forced: dict[object, str] = {}
 
 
 @functools.cache
@@ -48,13 +50,13 @@ def available_backends() -> list[str]:
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Forces one backend on every thread of the process, and raises if it is unavailable."""
-    global _forced
     load(name)
-    previous, _forced = _forced, name
+    block = object()
+    _forced[block] = name
     try:
         yield
     finally:
-        _forced = previous
+        del _forced[block]
 
 
 @functools.cache
@@ -77,7 +79,7 @@ def _default_name(device_type: str) -> str:
 
 def name_for(device_type: str) -> str:
     """The name of the backend that serves a type of device just now."""
-    name = _forced
+    name = [_from_environment, *_forced.values()][-1]
     if name is None:
         return _default_name(device_type)
     load(name)

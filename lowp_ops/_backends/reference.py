@@ -47,6 +47,8 @@ def _look_up(table: Tensor, index: Tensor) -> Tensor:
 
 def _spread(scale: Tensor, shape: torch.Size) -> Tensor:
     """Repeats a scale until it broadcasts against its data."""
+    if shape.numel() == 0:
+        return scale.new_empty(shape)
     for dim, size in enumerate(shape):
         if scale.shape[dim] not in (1, size):
             scale = scale.repeat_interleave(size // scale.shape[dim], dim)

@@ -86,5 +86,5 @@ def pretrained(name: str, text: str) -> Task:
         batch_size=4,
         context=min(128, getattr(model.config, "max_position_embeddings", None) or 128),
         steps=20,
-        learning_rate=1e-4,
+        learning_rate=5e-5,
     )

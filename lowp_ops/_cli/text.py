@@ -2,6 +2,7 @@
 
 import codecs
 import pydoc_data.topics
+import re
 from pathlib import Path
 
 from lowp_ops._cli.errors import CommandError
@@ -14,8 +15,9 @@ _MARKS = {
 
 
 def builtin_text() -> str:
-    """The language reference behind Python's `help()`."""
-    return "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
+    """The language reference behind Python's `help()`, less the padding that would rule the loss."""
+    text = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
+    return re.sub(r"([ =*-])\1{3,}| {2,}", lambda run: run[0][0], text)
 
 
 def read_text(path: Path) -> str:

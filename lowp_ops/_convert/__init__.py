@@ -1,6 +1,7 @@
 """Converting a model's layers to HiF8 in place, and back."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable
 
 from torch import nn
@@ -75,6 +76,8 @@ def convert(
     for layer, strategy in zip(layers.values(), strategies, strict=True):
         layer.__class__ = classes.get(type(layer), type(layer))
         layer.strategy = strategy  # type: ignore[assignment]
+    if not layers:
+        warnings.warn("convert: no layer was converted; its report says why", stacklevel=2)
     return ConversionReport(list(layers), skipped)
 
 

@@ -4,48 +4,70 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-# These call their layers on some paths and read the weights on others.
+# These hand their layers' weights to fused kernels, in ways that their source does not show.
 _KNOWN = {
     nn.MultiheadAttention: ("out_proj",),
     nn.TransformerEncoderLayer: ("linear1", "linear2"),
 }
+_SETUP_WORDS = {"init", "reset", "load", "tie", "repr"}
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "einsum"}
 _DESCRIPTIVE = {"dtype", "device", "shape", "size", "ndim", "requires_grad"}
 
+_Path = tuple[str, ...]
 
-def _is_setup(method: ast.FunctionDef) -> bool:
-    return any(word in method.name for word in ("init", "reset", "load", "tie", "repr"))
+
+def _own_paths(nodes: Iterable[ast.AST]) -> set[_Path]:
+    """The longest chains `self.a.b` under the nodes, without their `self`."""
+    attributes = [n for node in nodes for n in ast.walk(node) if isinstance(n, ast.Attribute)]
+    inner = {node.value for node in attributes}
+    chains = (ast.unparse(node).split(".") for node in attributes if node not in inner)
+    return {tuple(rest) for owner, *rest in chains if owner == "self"}
+
+
+def _operands(method: ast.AST) -> Iterator[ast.AST]:
+    """What the method multiplies as a matrix, or gives to one of Mamba's fused kernels."""
+    for node in ast.walk(method):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            yield node
+        elif isinstance(node, ast.Call):
+            function = ast.unparse(node.func).rpartition(".")[2]
+            if function in _PRODUCTS or function.startswith("mamba_"):
+                yield from (*node.args, *node.keywords)
 
 
 @functools.cache
-def _attribute_paths(cls: type) -> dict[str, set[tuple[str, ...]]]:
-    """For each `self.name` that the class computes with, the attribute chains that follow it."""
+def _uses(cls: type) -> tuple[set[_Path], set[_Path]]:
+    """All the attribute chains that the class computes with, and those that it multiplies."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(cls)))
     except (OSError, TypeError, SyntaxError):  # no source, as in an interactive interpreter
-        return {}
-    paths = defaultdict(set)
-    for method in ast.walk(tree):
-        if not isinstance(method, ast.FunctionDef) or _is_setup(method):
-            continue
-        attributes = [node for node in ast.walk(method) if isinstance(node, ast.Attribute)]
-        inner = {node.value for node in attributes}
-        for node in attributes:
-            owner, name, *rest = ast.unparse(node).split(".")
-            if owner == "self" and node not in inner:
-                paths[name].add(tuple(rest))
-    return paths
+        return set(), set()
+    methods = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef) and _SETUP_WORDS.isdisjoint(node.name.split("_"))
+    ]
+    return _own_paths(methods), _own_paths(node for each in methods for node in _operands(each))
 
 
 def is_bypassed(parent: nn.Module, name: str) -> bool:
-    """Whether the parent is known to skip the layer, or reads its weight and never calls it."""
+    """Whether the parent multiplies by the layer's weight, or reads it and never calls the layer."""
     if any(isinstance(parent, cls) and name in names for cls, names in _KNOWN.items()):
         return True
+    if getattr(parent, "slow_but_exact", None) is False:  # Bloom's bypass, switched off
+        return False
+
+    def reads_weight(paths: set[_Path]) -> bool:
+        return any(
+            path[:2] == (name, "weight") and _DESCRIPTIVE.isdisjoint(path[2:]) for path in paths
+        )
+
     classes: list[type] = [cls for cls in type(parent).__mro__ if cls not in nn.Module.__mro__]
-    paths = {path for cls in classes for path in _attribute_paths(cls).get(name, ())}
-    may_be_called = any(path in ((), ("forward",), ("__call__",)) for path in paths)
-    weight_is_read = any(path[:1] == ("weight",) and not _DESCRIPTIVE & {*path} for path in paths)
-    return weight_is_read and not may_be_called
+    used = {path for cls in classes for path in _uses(cls)[0]}
+    multiplied = {path for cls in classes for path in _uses(cls)[1]}
+    may_be_called = bool(used & {(name,), (name, "forward"), (name, "__call__")})
+    return reads_weight(multiplied) or (reads_weight(used) and not may_be_called)

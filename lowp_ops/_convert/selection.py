@@ -35,9 +35,16 @@ def _is_pretrained_model(module: nn.Module) -> bool:
 def _output_heads(model: Any) -> Iterable[nn.Module]:
     if (embeddings := model.get_output_embeddings()) is not None:
         yield embeddings
-    # Classifiers have no output embeddings. A head is what the model adds to its base.
+    if isinstance(embeddings, nn.Embedding):  # some name the head's table, and not the head
+        layers = (each for each in model.modules() if isinstance(each, nn.Linear))
+        yield from (each for each in layers if each.weight.shape == embeddings.weight.shape)
+    # Classifiers have no output embeddings. A head is what the model adds to its base, short of
+    # another model or stack of layers.
     if model.base_model is not model:
-        yield from (c for c in model.children() if not any(map(_is_pretrained_model, c.modules())))
+        for child in model.children():
+            parts = child.modules()
+            if not any(_is_pretrained_model(p) or isinstance(p, nn.ModuleList) for p in parts):
+                yield child
 
 
 def _routers(parent: nn.Module) -> Iterable[nn.Module]:
@@ -84,13 +91,15 @@ def _obstacle(model: nn.Module, layer: nn.Module, names: list[str]) -> str | Non
     return None
 
 
-def _unsupported(name: str, module: nn.Module) -> str | None:
+def _unsupported(name: str, module: nn.Module, role: str | None) -> str | None:
     """Why a module that multiplies by large weights of its own is left alone."""
     if isinstance(module, nn.MultiheadAttention):
         return "its input projections are not layers"
-    is_stack = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
-    if is_stack and "expert" in f"{name} {type(module).__name__}".lower():
+    ranks = {parameter.dim() for parameter in module.parameters(recurse=False)}
+    if 3 in ranks and "expert" in f"{name} {type(module).__name__}".lower():
         return "its experts are 3-D parameters, not layers"
+    if 2 in ranks and role == "router":
+        return "router, whose weight is a parameter and not a layer"
     return None
 
 
@@ -111,7 +120,11 @@ def select_layers(
     aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         aliases[module].append(name)
-    patterns = [include] if isinstance(include, str) else list(include)
+    patterns = (
+        list(include)
+        if isinstance(include, Iterable) and not isinstance(include, str)
+        else [include]
+    )
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"convert: include must hold name patterns, got {pattern!r}")
@@ -123,7 +136,7 @@ def select_layers(
     for module, names in aliases.items():
         name = names[0]
         if not isinstance(module, tuple(classes)):
-            if reason := _unsupported(name, module):
+            if reason := _unsupported(name, module, roles.get(module)):
                 skipped[name] = reason
             continue
         reason = _obstacle(model, module, names)

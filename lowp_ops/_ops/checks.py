@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from lowp_ops._format import FLOAT_DTYPES, MAX_VALUE, ROUNDINGS
@@ -30,9 +31,9 @@ class Checks:
         """Raises a ValueError unless `condition` holds. A plain `if` fails on unknown sizes."""
         if condition is True:
             return
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and not isinstance(condition, Tensor):
             torch._check_value(condition, lambda: f"{self._owner}: {problem()}")
-        elif not condition:  # Dynamo cannot trace the closure above
+        elif not condition:  # Dynamo cannot trace that closure, and jit.trace makes sizes tensors
             raise ValueError(f"{self._owner}: {problem()}")
 
     def choice(self, name: str, value: object, options: Collection[object]) -> None:
@@ -67,8 +68,9 @@ class Checks:
         if tensor.dtype not in dtypes:
             self.dtype(name, tensor.dtype, dtypes)
         # Dynamo may not read a layout in backward. The ops' fakes, which it runs, still do.
-        if not is_dynamo_compiling() and tensor.layout != torch.strided:
-            raise TypeError(f"{self._owner}: {name} must be a dense tensor, got {tensor.layout}")
+        if not is_dynamo_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
+            kind = "a nested tensor" if tensor.is_nested else tensor.layout
+            raise TypeError(f"{self._owner}: {name} must be a dense tensor, got {kind}")
         if rank is not None and tensor.dim() != rank:
             raise ValueError(
                 f"{self._owner}: {name} must be {rank}-D, got shape {list(tensor.shape)}"
@@ -128,6 +130,11 @@ class Checks:
             return torch.float32 if source.dtype == torch.uint8 else source.dtype
         self.dtype("out_dtype", out_dtype, FLOAT_DTYPES)
         return out_dtype
+
+    def no_forward_mode(self) -> None:
+        """torch would give an op with no forward-mode rule a tangent of zero, silently."""
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError(f"{self._owner}: forward-mode autograd is not supported")
 
     def matmul_scales(
         self, a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None

@@ -61,6 +61,7 @@ def _outputs(
     out_dtype: torch.dtype | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    _check.no_forward_mode()
     _check.choice("layout", layout, ("NN", "NT", "TN"))
     _check.choice("group_list_type", group_list_type, (ENDS, COUNTS))
     splits_k = layout == "TN"

@@ -40,6 +40,7 @@ def _outputs(
     out_dtype: torch.dtype | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    _check.no_forward_mode()
     _check.choice("layout", layout, LAYOUTS)
     _check.tensor("a", a, CODES_OR_FLOATS, rank=2)
     _check.tensor("b", b, CODES, rank=2, beside=a)

@@ -30,6 +30,16 @@ def test_use_backend_nests_reaches_other_threads_and_restores():
     assert [*seen, _backends.name_for("cpu")] == ["reference", "cpu", "reference", "cpu"]
 
 
+def test_blocks_may_end_out_of_order():
+    first, second = lowp_ops.use_backend("reference"), lowp_ops.use_backend("reference")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert _backends.name_for("cpu") == "reference"
+    second.__exit__(None, None, None)
+    assert _backends.name_for("cpu") == "cpu"
+
+
 def test_an_unknown_backend():
     with pytest.raises(ValueError, match=r"reference, cpu, got 'gpu'"), lowp_ops.use_backend("gpu"):
         pass
