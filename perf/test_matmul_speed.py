@@ -29,7 +29,7 @@ def test_matmul(compare, layout, m, target):
         work=f"matmul {layout}, M = {m}",
         against="bf16 torch.mm",
         target=target,
-        rounds=24 if m <= 512 else 6,
+        rounds=300 if m <= 64 else 24 if m <= 512 else 8,
     )
 
 
@@ -43,6 +43,7 @@ def test_weight_only_matmul(compare, m):
         lambda turn: torch.mm(a, b(turn).t()),
         work=f"matmul NT, bf16 a, groups of 128, M = {m}",
         against="bf16 torch.mm",
+        rounds=300 if m == 1 else 24,
     )
 
 
@@ -62,7 +63,7 @@ def test_grouped_matmul(compare, groups, n, k, rows, target):
         work=f"grouped NT, {groups} x [{n}, {k}], {rows} rows",
         against="bf16 _grouped_mm",
         target=target,
-        rounds=12,
+        rounds=24,
     )
 
 

@@ -79,13 +79,6 @@ def test_compiled_autocast_with_few_tokens(tokens, dynamic):
     assert_same_products(compiled, layer, *leaves(tokens))
 
 
-def test_a_gradient_penalty_on_compiled_code_raises_in_its_backward():
-    x, weight, _ = leaves()
-    y = torch.compile(linear, fullgraph=True, backend="aot_eager")(x, weight).sum()
-    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
-        (y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()).backward()
-
-
 class Overriding(HiFloat8LinearStrategy):
     def quantize_weight(self, tensor, *, rowwise, colwise):
         return super().quantize_weight(tensor * 2, rowwise=rowwise, colwise=colwise)

@@ -15,7 +15,7 @@ _MARKS = {
 
 
 def builtin_text() -> str:
-    """The language reference behind Python's `help()`, less the padding that would rule the loss."""
+    """The language reference behind Python's `help()`, less padding that would rule the loss."""
     text = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
     return re.sub(r"([ =*-])\1{3,}| {2,}", lambda run: run[0][0], text)
 

@@ -55,7 +55,7 @@ def _uses(cls: type) -> tuple[set[_Path], set[_Path]]:
 
 
 def is_bypassed(parent: nn.Module, name: str) -> bool:
-    """Whether the parent multiplies by the layer's weight, or reads it and never calls the layer."""
+    """Whether the parent multiplies by the layer's weight, or reads it and never calls it."""
     if any(isinstance(parent, cls) and name in names for cls, names in _KNOWN.items()):
         return True
     if getattr(parent, "slow_but_exact", None) is False:  # Bloom's bypass, switched off

@@ -56,18 +56,20 @@ def test_flushing_denormals_changes_no_code(native):
 @pytest.mark.parametrize("count", [1, 3])
 def test_work_runs_on_torchs_threads_and_no_others(count):
     code = f"""
-import glob, torch, lowp_ops
+import glob, time, torch, lowp_ops
 def ticks():
     stats = {{path: open(path).read() for path in glob.glob("/proc/self/task/*/stat")}}
     return {{id: int(text.rpartition(")")[2].split()[11]) for id, text in stats.items()}}
 torch.set_num_threads({count})
 codes = torch.ones(2048, 2048, dtype=torch.uint8)
 torch.ops.lowp.hifloat8_matmul(codes[:1, :1], codes[:1, :1])
+time.sleep(1)  # new threads spin for a moment
 before = ticks()
 for _ in range(3):
     torch.ops.lowp.hifloat8_matmul(codes, codes)
 after = ticks()
-print(len(after) - len(before), sum(after[id] > before[id] + 1 for id in before))
+busy = [after[id] - before[id] for id in before]
+print(len(after) - len(before), sum(each > 0.1 * sum(busy) for each in busy))
 """
     variables = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "LOWP_CPU_ISA": "avx2"}
     assert run_python(code, **variables).stdout.split() == ["0", str(count)]
