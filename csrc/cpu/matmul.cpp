@@ -26,6 +26,7 @@ void compute(const Product& product, const Plan& plan, int64_t index) {
                      std::min(plan.part_columns, product.n - column)};
   if (plan.method == Method::kNoSums) return write_bias(product, plan, part);
   if (plan.method == Method::kBlocked) return multiply_blocked(product, plan, part);
+  if (plan.method == Method::kStream) return multiply_streamed(product, plan, part);
   multiply_thin(product, plan, part);
 }
 

@@ -28,7 +28,12 @@ Method choose_method(const Product& product, const Engine& engine, int64_t segme
   }
   const bool scales_fit = !product.a.scale_varies_along_k() && segment % kCacheLine == 0;
   const bool thin = product.m <= engine.tile_rows * 3 / 2 && product.b.k_stride == 1;
-  return thin && scales_fit ? Method::kDot : Method::kBlocked;
+  if (thin && scales_fit) return Method::kDot;
+  // Streaming multiplies whole panels of rows, so it needs them nearly full.
+  const bool fills_panels =
+      product.m <= 128 && round_up(product.m, kRowUnit) <= product.m * 9 / 8 + 2;
+  const bool streams = engine.stream[0] && product.b.k_stride == 1 && segment == 0;
+  return streams && fills_panels ? Method::kStream : Method::kBlocked;
 }
 
 void choose_blocking(const Product& product, Plan& plan) {
@@ -43,6 +48,7 @@ void choose_blocking(const Product& product, Plan& plan) {
   if (plan.method == Method::kAxpy) return set(m, 4096, 0, 2048);
   // The rows of a stay in L1.
   if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
+  if (plan.method == Method::kStream) return set(m, m <= 64 ? 1024 : 512, 0, m <= 32 ? 2048 : 1024);
   // With few rows the time goes into fetching b, so it is read in long runs.
   if (m <= 96 && product.b.runs_across_k()) return set(m, 768, 2 * kWideBlock, 128);
   if (m <= 96) return set(m, 768, kTileWidth, 512);

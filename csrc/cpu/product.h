@@ -33,6 +33,7 @@ enum class Method {
   kNoSums,  // K is 0
   kDot,     // few rows, and b runs along K
   kAxpy,    // few rows, and b runs across K
+  kStream,  // some tens of rows, and b runs along K
   kBlocked,
 };
 
@@ -65,6 +66,7 @@ struct Part {
 Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers);
 
 void multiply_thin(const Product& product, const Plan& plan, const Part& part);
+void multiply_streamed(const Product& product, const Plan& plan, const Part& part);
 void multiply_blocked(const Product& product, const Plan& plan, const Part& part);
 
 }  // namespace lowp

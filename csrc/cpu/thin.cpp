@@ -1,5 +1,5 @@
-// Products with a few rows, where reading b is the cost: its codes are decoded in registers and
-// never stored. Only the rows of a are unpacked.
+// Products with a few rows, where reading b is the cost: its codes are decoded inside the
+// multiplying kernels. Only the rows of a are unpacked.
 #include <algorithm>
 
 #include "cpu/epilogue.h"
@@ -41,6 +41,34 @@ void multiply_rows(const ThinArgs& args, const Plan& plan, int64_t rows) {
 }
 
 }  // namespace
+
+void multiply_streamed(const Product& product, const Plan& plan, const Part& part) {
+  thread_local Scratch<uint32_t> a_scratch;
+  const Engine& engine = *plan.engine;
+  const Operand& b = product.b;
+  const int64_t panels = ceil_div(part.rows, engine.lanes), strip = engine.lanes;
+
+  const Sums sums = reserve_sums(panels * engine.lanes, part.columns);
+  std::fill_n(sums.data, panels * engine.lanes * sums.stride, 0.0f);
+  for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
+    const int64_t k = std::min(plan.k_step, product.k - k0);
+    const int64_t a_stride = (round_up(k, kCacheLine) / engine.depth + 1) * engine.lanes;
+    uint32_t* a = a_scratch.reserve(panels * a_stride);
+    const Strided source = with_contiguous_rows(product.a.from(part.row, k0), part.rows, k);
+    engine.pack_along_k({source.data, source.dtype, source.row_stride, part.rows, k},
+                        {a, a_stride});
+    for (int64_t column = 0; column < part.columns; column += strip) {
+      const Block codes = {b.from(part.column + column, k0).data, b.dtype, b.row_stride,
+                           std::min(strip, part.columns - column), k};
+      for (int64_t panel = 0; panel < panels; panel += 2) {
+        const Sums corner = {sums.data + panel * engine.lanes * sums.stride + column, sums.stride};
+        engine.stream[panel + 1 < panels](
+            {a + panel * a_stride, a_stride, codes, corner, nullptr, 0, strip * b.row_stride});
+      }
+    }
+  }
+  PartWriter(product, plan, part, true, true).write(sums, {0, part.rows, 0, part.columns});
+}
 
 void multiply_thin(const Product& product, const Plan& plan, const Part& part) {
   thread_local Scratch<uint32_t> a_scratch;

@@ -75,7 +75,9 @@ class Checks:
             raise ValueError(
                 f"{self._owner}: {name} must be {rank}-D, got shape {list(tensor.shape)}"
             )
-        if beside is not None and tensor.device != beside.device:
+        if beside is None or (tensor.is_cpu and beside.is_cpu):
+            return
+        if tensor.device != beside.device:
             raise ValueError(
                 f"{self._owner}: {name} must be on {beside.device} like the other arguments, "
                 f"got {tensor.device}"
@@ -90,8 +92,10 @@ class Checks:
             self.that(scale.numel() == 1, lambda: _wrong_rank(name, shape, data_shape))
             return
         for blocks, size in zip(shape, data_shape, strict=True):
+            if (blocks == 1) is True or (blocks == size) is True:
+                continue
             self.that(
-                (blocks == 1) is True or (blocks == size) is True or _divides(blocks, size),
+                _divides(blocks, size),
                 lambda: (
                     f"each size of {name} must be 1 or divide the data's {list(data_shape)}, "
                     f"got {list(shape)}"

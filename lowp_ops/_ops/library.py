@@ -19,6 +19,25 @@ def _hide_from_dynamo(kernel: Callable[..., Any]) -> None:
     eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def _add_shortcut(name: str, kernel: Callable[..., Any]) -> None:
+    """Calls the kernel straight from autograd's key when only the CPU backend lies below it.
+
+    A second trip through the dispatcher would cost a tenth of a matrix-vector product at 4096.
+    """
+    general = torch.library.get_kernel(f"lowp::{name}", "AutogradCPU")
+    keys = torch._C.DispatchKey
+    plain = torch._C.DispatchKeySet(keys.CPU).add(keys.AutogradCPU).raw_repr()
+
+    def shortcut(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
+        needs_graph = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if keyset.raw_repr() == plain and not needs_graph:
+            return kernel(*args)
+        return general.call_boxed(keyset, *args)
+
+    _hide_from_dynamo(shortcut)
+    _library.impl(name, shortcut, "AutogradCPU", with_keyset=True)
+
+
 def register(
     schema: str,
     outputs: Callable[..., Any],
@@ -43,6 +62,7 @@ def register(
         torch.library.register_autograd(
             f"lowp::{name}", backward, setup_context=setup_context, lib=_library
         )
+        _add_shortcut(name, kernel)
 
 
 def detached(tensor: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def test_shapes_strides_and_scales(ops, data):
     def pick(options):
         return data.draw(st.sampled_from(options))
 
-    m = pick([*range(14), 17, 33, 100])
+    m = pick([*range(14), 16, 17, 31, 33, 48, 100])
     n = pick([0, 1, 2, 15, 33, 48, 65, 200])
     k = pick([0, 1, 2, 15, 31, 64, 96, 129, 256])
     a_type = pick([torch.uint8] * 3 + FLOATS)
@@ -55,7 +55,7 @@ def test_shapes_strides_and_scales(ops, data):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_tile_edge(ops, layout):
-    for m in range(1, 27):
+    for m in [*range(1, 34), 63]:
         for n in (m, 30 + m, 60 + m):
             a, b = oracle.normal_codes(m, 67), oracle.normal_codes(67, n)
             a_scale, b_scale = oracle.random_scale(m, 1), oracle.random_scale(1, n)
@@ -78,7 +78,9 @@ def powers_of_two(*shape):
         (3, 4200, 70),
         (6, 130, 9001),
         (11, 1100, 2100),
+        (15, 70, 4200),
         (20, 800, 1030),
+        (47, 1100, 2100),
         (290, 400, 530),
     ],
 )
@@ -106,7 +108,7 @@ def test_scales_along_a_long_k_are_exact(ops, m, a_group, b_group, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("m", [2, 40])
+@pytest.mark.parametrize("m", [2, 32, 40])
 def test_every_code_against_the_identity(ops, m, layout):
     b = oracle.random_codes(m, 4000)
     assert len(b.unique()) == 253
@@ -124,7 +126,7 @@ def test_the_ends_of_the_scale_range(ops, m, groups, exponents):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("m", [1, 32, 40])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_float_a_keeps_its_full_precision(ops, dtype, m, layout):
     a, identity = torch.randn(m, 70).to(dtype), oracle.encode(torch.eye(70))
@@ -132,7 +134,7 @@ def test_a_float_a_keeps_its_full_precision(ops, dtype, m, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.parametrize("m", [3, 15, 40])
 @pytest.mark.parametrize("code", [0x80, 0x6F, 0xEF])
 def test_inf_and_nan_reach_their_own_results_only(ops, m, layout, code):
     a, b = oracle.encode(1 + torch.rand(m, 71)), oracle.encode(1 + torch.rand(71, 50))

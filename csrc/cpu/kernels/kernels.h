@@ -54,7 +54,8 @@ struct Block {
 };
 
 // Packed rows. A word holds `Engine::depth` consecutive values of one row, and a panel holds
-// `Engine::lanes` rows as [word along K][row]. Rows and K are padded with zeros.
+// `Engine::lanes` rows as [word along K][row]. Rows and K are padded with zeros: by
+// `pack_along_k`, K is padded to a whole register of codes.
 struct Panels {
   uint32_t* data;
   int64_t stride;  // words from one panel to the next
@@ -94,7 +95,7 @@ struct ThinArgs {
   // For `dot` only, and optional: [segment of K][row of b], laid out like `sums`.
   const float* b_scales;
   int64_t segment;
-  int64_t read_ahead;  // for `dot`: bytes from the codes being read to those being prefetched
+  int64_t read_ahead;  // not for `axpy`: bytes from the codes being read to those being prefetched
 };
 
 struct Epilogue {
@@ -122,6 +123,7 @@ struct Engine {
   void (*tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&);  // by [rows - 1][panels - 1]
   void (*dot[kMaxTileRows])(const ThinArgs&);                   // b contiguous along K
   void (*axpy[kMaxAxpyRows])(const ThinArgs&);                  // b contiguous across K
+  void (*stream[2])(const ThinArgs&);  // by [panels of a - 1]; null where it would not pay
 };
 
 struct Kernels {

@@ -35,7 +35,8 @@ LOWP_INLINE void pack_codes_panel(const char* rows, int64_t stride, int64_t coun
 template <class Math, DType kType>
 void pack_floats_panel(const char* rows, int64_t stride, int64_t count, int64_t k,
                        uint32_t* panel) {
-  in_steps<kLanes * Math::kDepth>(k, [&](int64_t at, int64_t left) LOWP_INLINE_LAMBDA {
+  for (int64_t at = 0; at < round_up(k, kChunk); at += kLanes * Math::kDepth) {
+    const int64_t left = k - at;
     Words words[kLanes];
     LOWP_UNROLL
     for (int row = 0; row < kLanes; ++row) {
@@ -46,7 +47,7 @@ void pack_floats_panel(const char* rows, int64_t stride, int64_t count, int64_t 
     transpose(words);
     LOWP_UNROLL
     for (int i = 0; i < kLanes; ++i) store(panel + (at / Math::kDepth + i) * kLanes, words[i]);
-  });
+  }
 }
 
 template <class Math>

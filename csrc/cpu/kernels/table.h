@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/codec_kernels.h"
 #include "cpu/kernels/gemm_kernels.h"
+#include "cpu/kernels/stream_kernel.h"
 
 namespace lowp {
 namespace {
@@ -52,8 +53,14 @@ constexpr Engine make_engine() {
                    pack_row<Math>,
                    {},
                    {},
+                   {},
                    {}};
   add_kernels<Math>(engine);
+  // Float32 multiplies leave no ports idle for decoding.
+  if constexpr (Math::kDepth == 2) {
+    engine.stream[0] = stream<Math, 1>;
+    engine.stream[1] = stream<Math, 2>;
+  }
   return engine;
 }
 
