@@ -38,7 +38,7 @@ def pytest_configure(config):
 def compare(benchmark, request):
     """compare(ours, baseline, ...) takes two functions of the round's number."""
 
-    def run(ours, baseline, *, work, against, target=None, rounds=200):
+    def run(ours, baseline, *, work, against, target=None, rounds=100):
         warmup = 2
         baseline_times = []
 

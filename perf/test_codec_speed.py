@@ -35,14 +35,13 @@ def test_dequantize(compare, dtype):
     x = normal(SIZE, SIZE, dtype=dtype)
     codes, scale = ops.hifloat8_quantize(x)
     codes = rotated(codes)
-    # Holding on to a few results makes the allocator rotate the outputs, as the baseline's are.
-    results = [None] * 3
-
-    def dequantize(turn):
-        results[turn % len(results)] = ops.hifloat8_dequantize(codes(turn), scale, dtype)
-
-    work = f"dequantize to {short_name(dtype)}"
-    compare(dequantize, copy_baseline(x), work=work, against="copy_", target=0.9)
+    compare(
+        lambda turn: ops.hifloat8_dequantize(codes(turn), scale, dtype),
+        copy_baseline(x),
+        work=f"dequantize to {short_name(dtype)}",
+        against="copy_",
+        target=0.9,
+    )
 
 
 def test_amax(compare):

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kShortestSegment = 32;
 constexpr int64_t kRowUnit = 16;     // whole panels on every tier
 constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
-constexpr int64_t kWideBlock = 192;  // whole tiles and whole cache lines of codes
+constexpr int64_t kWideBlock = 384;  // whole tiles and whole cache lines of codes
 
 // The longest run of K over which neither scale changes, or 0 if that is all of K.
 int64_t common_segment(const Product& product) {
@@ -50,16 +50,15 @@ void choose_blocking(const Product& product, Plan& plan) {
   if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
   if (plan.method == Method::kStream) return set(m, m <= 64 ? 1024 : 512, 0, m <= 32 ? 2048 : 1024);
   // With few rows the time goes into fetching b, so it is read in long runs.
-  if (m <= 96 && product.b.runs_across_k()) return set(m, 768, 2 * kWideBlock, 128);
+  if (m <= 96 && product.b.runs_across_k()) return set(m, 768, kWideBlock, 128);
   if (m <= 96) return set(m, 768, kTileWidth, 512);
-  set(256, 2 * kWideBlock, 2 * kWideBlock, 128);
+  set(256, kWideBlock, kWideBlock, 128);
 }
 
 // Evens out the parts, and makes enough of them for the workers to finish together.
 void balance_parts(const Product& product, int64_t workers, Plan& plan) {
-  const int64_t column_unit = plan.method != Method::kBlocked ? kCacheLine
-                              : product.b.runs_across_k()     ? kWideBlock
-                                                              : kTileWidth;
+  const bool by_tiles = plan.method == Method::kBlocked && !product.b.runs_across_k();
+  const int64_t column_unit = by_tiles ? kTileWidth : kCacheLine;
   int64_t down = ceil_div(product.m, plan.part_rows);
   int64_t across = ceil_div(product.n, plan.part_columns);
   const auto rows = [&] { return round_up(ceil_div(product.m, down), kRowUnit); };

@@ -9,6 +9,7 @@ namespace {
 
 // With more rows than one kernel takes, b is read in strips that stay cached for the second call.
 constexpr int64_t kStripBytes = 32768;
+constexpr int64_t kReadAheadBytes = 16384;
 
 ThinArgs strip_of(ThinArgs args, const Plan& plan, int64_t start, int64_t size) {
   args.b.data += start * args.b.stride;
@@ -95,7 +96,7 @@ void multiply_thin(const Product& product, const Plan& plan, const Part& part) {
     }
     const int64_t b_stride = plan.method == Method::kDot ? b.row_stride : b.k_stride;
     const Block codes = {b.from(part.column, k0).data, b.dtype, b_stride, part.columns, k};
-    const int64_t ahead = ceil_div(kStripBytes, k) * b_stride;
+    const int64_t ahead = ceil_div(kReadAheadBytes, k) * b_stride;
     multiply_rows({a, a_stride, codes, sums, scales, plan.segment, ahead}, plan, part.rows);
   }
   PartWriter(product, plan, part, true, !scaled).write(sums, {0, part.rows, 0, part.columns});

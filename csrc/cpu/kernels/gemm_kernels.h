@@ -50,18 +50,35 @@ void tile(const TileArgs& args) {
   }
 }
 
+// Prefetches later rows one after another while several are read side by side, since memory serves
+// one stream faster than many.
+struct RowPrefetcher {
+  const char* base;
+  int64_t row_offset, stride, length;
+  int64_t at = 0;
+
+  template <int kBytes>
+  LOWP_INLINE void advance() {
+    LOWP_UNROLL
+    for (int line = 0; line < kBytes; line += kCacheLine) prefetch(base, row_offset + at + line);
+    at += kBytes;
+    row_offset += at >= length ? stride : 0;
+    at -= at >= length ? length : 0;
+  }
+};
+
 // Dot products of kRows rows of `a` with kWidth rows of codes, over [start, start + size) of K.
 // kWhole promises whole registers of codes.
 template <class Math, bool kWhole, int kRows, int kWidth>
 LOWP_INLINE void dot_span(const ThinArgs& args, const char* const (&b)[kWidth], int64_t start,
-                          int64_t size, Floats (&sums)[kRows][kWidth]) {
+                          int64_t size, RowPrefetcher& ahead, Floats (&sums)[kRows][kWidth]) {
   constexpr int kVectors = 4 / Math::kDepth;
   const auto step = [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
     const uint32_t* a = args.a + uint64_t(at) / Math::kDepth;
+    ahead.advance<kWidth * kChunk>();
     Words values[kWidth][kVectors];
     LOWP_UNROLL
     for (int w = 0; w < kWidth; ++w) {
-      prefetch(b[w], at + args.read_ahead);
       Math::decode(load_bytes(b[w] + at, count), values[w]);
     }
     LOWP_UNROLL
@@ -104,19 +121,20 @@ void dot_rows(const ThinArgs args) {
     for (int w = 0; w < kWidth; ++w) {
       b[w] = args.b.data + lesser(first + w, args.b.rows - 1) * args.b.stride;
     }
+    RowPrefetcher ahead = {b[0], args.read_ahead, args.b.stride, args.b.k};
     Floats sums[kRows][kWidth] = {};
     if constexpr (kScaled) {
       const float* scales = args.b_scales + first;
       for (int64_t at = 0; at < args.b.k; at += args.segment, scales += args.sums.stride) {
         Floats partial[kRows][kWidth] = {};
-        dot_span<Math, true>(args, b, at, args.segment, partial);
+        dot_span<Math, true>(args, b, at, args.segment, ahead, partial);
         LOWP_UNROLL
         for (int i = 0; i < kRows * kWidth; ++i) {
           sums[i / kWidth][i % kWidth] += partial[i / kWidth][i % kWidth] * scales[i % kWidth];
         }
       }
     } else {
-      dot_span<Math, false>(args, b, 0, args.b.k, sums);
+      dot_span<Math, false>(args, b, 0, args.b.k, ahead, sums);
     }
     float totals[kLanes];
     store(totals, sum_each<0, kLanes>(sums));
@@ -131,8 +149,9 @@ void dot_rows(const ThinArgs args) {
 
 template <class Math, int kRows>
 void dot(const ThinArgs& args) {
+  // The sums may take half of the registers, and so may those of a segment and the totals together.
   constexpr int kFit = kLanes / kRows;
-  constexpr int kWidth = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
+  constexpr int kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
   constexpr int kScaledWidth = kFit >= 8 ? 4 : kFit >= 4 ? 2 : 1;
   if (args.b_scales) return dot_rows<Math, kRows, kScaledWidth, true>(args);
   dot_rows<Math, kRows, kWidth, false>(args);
