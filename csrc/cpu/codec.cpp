@@ -12,6 +12,7 @@ namespace lowp {
 namespace {
 
 constexpr int64_t kElementsPerThread = 32768;
+constexpr int64_t kUncachedCodes = 8 << 20;
 constexpr float kOne = 1.0f;
 
 // The part of a tensor that holds data, with the kernels that will walk it.
@@ -126,7 +127,7 @@ void quantize(const Tensor& x, float target, bool hybrid, std::optional<int64_t>
               const Tensor& codes, const Tensor& scale) {
   advise_huge_pages(codes);
   const Pass pass(x, scale.sizes, valid_rows);
-  const EncodeMode mode = {hybrid, true};
+  const EncodeMode mode = {hybrid, true, codes.numel() >= kUncachedCodes};
   uint32_t* slots = zeroed_maxima(scale);
   const float* scales = reinterpret_cast<const float*>(scale.data);
   std::fill(codes.data + pass.elements(), codes.data + codes.numel(), 0);
@@ -154,8 +155,8 @@ void encode(const Tensor& x, const std::optional<Tensor>& scale, bool hybrid, bo
   advise_huge_pages(codes);
   const Pass pass(x, scale ? scale->sizes : Sizes());
   const float* scales = data_or_one(scale);
-  pass.for_each_tile(
-      [&](const Tile& tile) { pass.encode(tile, scales, {hybrid, saturate}, codes.data); });
+  const EncodeMode mode = {hybrid, saturate, codes.numel() >= kUncachedCodes};
+  pass.for_each_tile([&](const Tile& tile) { pass.encode(tile, scales, mode, codes.data); });
 }
 
 void dequantize(const Tensor& codes, const std::optional<Tensor>& scale, const Tensor& out) {

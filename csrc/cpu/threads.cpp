@@ -52,6 +52,9 @@ void run_range(int64_t begin, int64_t end, void* context) {
     const std::lock_guard<std::mutex> lock(job.mutex);
     job.failure = std::current_exception();
   }
+#ifdef __x86_64__
+  _mm_sfence();  // stores that went past the cache are not ordered like the rest
+#endif
 }
 
 void check(int32_t status) {

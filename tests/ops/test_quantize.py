@@ -82,6 +82,14 @@ def test_tensors_of_many_tiles(ops, shape, block, style):
     check_codec(ops, uneven(shape, torch.float32), block, valid=shape[0] // 2 + 1, style=style)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_output_too_large_for_the_cache(native, dtype):
+    rows = uneven((3, 1031), dtype)
+    for block in (None, [1, -1]):
+        expected = oracle.quantize(rows, 15.0, block)[0].repeat(2800, 1)
+        assert torch.equal(native.quantize(rows.repeat(2800, 1), 15.0, block)[0], expected)
+
+
 @pytest.mark.parametrize("block", [None, [1, -1], [-1, 1]])
 def test_expanded_input(ops, block):
     for source in (torch.randn(()), torch.randn(70, 1), torch.randn(90)):

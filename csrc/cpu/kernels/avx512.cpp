@@ -22,6 +22,10 @@ void store_bytes(char* target, Words value, int64_t bytes) {
   _mm512_mask_storeu_epi8(target, first_bits(bytes), __m512i(value));
 }
 
+void store_uncached(char* target, Words value) {
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(target), __m512i(value));
+}
+
 Words load_halves(const char* source, int64_t count) {
   const bool whole = __builtin_constant_p(count) && count >= kLanes;
   return Words(_mm512_cvtepu16_epi32(whole ? load<__m256i>(source)

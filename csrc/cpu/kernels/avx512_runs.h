@@ -16,7 +16,8 @@ constexpr Table<128> kHybridSteps[2] = {steps_table(1), steps_table(3)};  // by 
 // bfloat16 has 128 mantissas, so 128 true divisions give every quotient's mantissa, and exponents
 // subtract. The scale must be positive and far enough from the ends that subnormals encode to zero.
 template <bool kHybrid>
-void encode_bfloat16_run(const char* x, int64_t size, uint32_t scale, bool saturate, char* codes) {
+void encode_bfloat16_run(const char* x, int64_t size, uint32_t scale, EncodeMode mode,
+                         char* codes) {
   const uint32_t one = hif8::power_of_two(0), scale_mantissa = one | (scale & hif8::kFloatMantissa);
   // Four bits of mantissa, under a bit that is set if the quotient reaches 1.
   const Table<128> quotients([=](int mantissa) {
@@ -29,7 +30,6 @@ void encode_bfloat16_run(const char* x, int64_t size, uint32_t scale, bool satur
 
   in_steps<kChunk>(size, [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
     read_ahead<DType::kBFloat16>(x + 2 * at);
-    read_ahead<DType::kCodes>(codes + at);
     const __m512i first = __m512i(load_bytes(x + 2 * at, 2 * count));
     const __m512i second = __m512i(load_bytes(x + 2 * at + kChunk, 2 * count - kChunk));
     const __m512i low = _mm512_permutex2var_epi8(first, kEvenBytes.vector(), second);
@@ -46,7 +46,8 @@ void encode_bfloat16_run(const char* x, int64_t size, uint32_t scale, bool satur
     const __mmask64 special = _mm512_cmpeq_epi8_mask(exponent, bytes_of(0xFF));
     const __mmask64 finite = _mm512_mask_cmple_epu8_mask(~special, raised, largest_finite);
     const __mmask64 nan = _mm512_mask_test_epi8_mask(special, low, bytes_of(0x7F));
-    store_bytes(codes + at, codes_of(high, binade, steps, finite, nan, saturate), count);
+    const Words encoded = codes_of(high, binade, steps, finite, nan, mode.saturate);
+    store_codes(codes + at, encoded, count, mode.uncached);
   });
 }
 
@@ -62,7 +63,7 @@ void encode_line_by_table(const char* x, DType dtype, const Line& line, const fl
                          codes + start);
     }
     const auto encode = mode.hybrid ? encode_bfloat16_run<true> : encode_bfloat16_run<false>;
-    encode(x + 2 * start, size, scale, mode.saturate, codes + start);
+    encode(x + 2 * start, size, scale, mode, codes + start);
   });
 }
 

@@ -6,13 +6,22 @@
 namespace lowp {
 namespace {
 
-constexpr int64_t kReadAhead = 4096;  // bytes
+constexpr int64_t kReadAhead = 8192;  // bytes
 
 template <DType kType>
 LOWP_INLINE void read_ahead(const char* chunk) {
   constexpr int64_t kBytes = kChunk * size_of(kType);
   LOWP_UNROLL
   for (int64_t line = 0; line < kBytes; line += kCacheLine) prefetch(chunk, kReadAhead + line);
+}
+
+// Writing past the cache saves reading the old contents of each line.
+LOWP_INLINE void store_codes(char* target, Words codes, int64_t count, bool uncached) {
+  if (uncached && count == kChunk && uintptr_t(target) % kChunk == 0) {
+    return store_uncached(target, codes);
+  }
+  read_ahead<DType::kCodes>(target);
+  store_bytes(target, codes, count);
 }
 
 // Magnitudes order like their bits, and NaN comes above Inf, so integer maxima do the work.
@@ -93,10 +102,9 @@ LOWP_INLINE void for_each_span(const Line& line, const float* scales, Body body)
 }
 
 template <DType kType, bool kHybrid, class Scales>
-void encode_span(const char* x, int64_t size, Scales scales, bool saturate, char* codes) {
+void encode_span(const char* x, int64_t size, Scales scales, EncodeMode mode, char* codes) {
   in_steps<kChunk>(size, [&](int64_t start, int64_t count) LOWP_INLINE_LAMBDA {
     read_ahead<kType>(x + start * size_of(kType));
-    read_ahead<DType::kCodes>(codes + start);
     Ints quotients[4];
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -110,7 +118,7 @@ void encode_span(const char* x, int64_t size, Scales scales, bool saturate, char
         quotients[i] = hif8::round_hybrid(quotients[i], threshold);
       }
     }
-    store_bytes(codes + start, encode_chunk(quotients, saturate), count);
+    store_codes(codes + start, encode_chunk(quotients, mode.saturate), count, mode.uncached);
   });
 }
 
@@ -121,9 +129,9 @@ void encode_line(const char* x, DType dtype, const Line& line, const float* scal
       constexpr DType kType = decltype(tag)::kType;
       const char* source = x + start * size_of(kType);
       if (mode.hybrid) {
-        encode_span<kType, true>(source, count, span_scales, mode.saturate, codes + start);
+        encode_span<kType, true>(source, count, span_scales, mode, codes + start);
       } else {
-        encode_span<kType, false>(source, count, span_scales, mode.saturate, codes + start);
+        encode_span<kType, false>(source, count, span_scales, mode, codes + start);
       }
     });
   });

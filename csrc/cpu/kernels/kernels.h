@@ -26,6 +26,7 @@ struct Line {
 struct EncodeMode {
   bool hybrid;
   bool saturate;
+  bool uncached;  // a hint: the codes are too many to stay in the cache
 };
 
 struct CodecKernels {

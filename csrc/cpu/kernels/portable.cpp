@@ -29,6 +29,8 @@ Words load_bytes(const char* source, int64_t bytes) { return load_prefix<Words>(
 
 void store_bytes(char* target, Words value, int64_t bytes) { store_prefix(target, value, bytes); }
 
+void store_uncached(char* target, Words value) { store(target, value); }
+
 Words load_halves(const char* source, int64_t count) {
   return __builtin_convertvector(load_prefix<Halves>(source, 2 * count), Words);
 }

@@ -30,6 +30,8 @@ typedef int16_t Shorts __attribute__((vector_size(kChunk)));
 // does not read with zeros, and neither loads nor stores touch memory past the count.
 LOWP_INLINE Words load_bytes(const char* source, int64_t bytes);
 LOWP_INLINE void store_bytes(char* target, Words value, int64_t bytes);
+// A whole, aligned register, written past the cache where that is faster.
+LOWP_INLINE void store_uncached(char* target, Words value);
 LOWP_INLINE Words load_halves(const char* source, int64_t count);  // zero-extended
 LOWP_INLINE void store_halves(char* target, Words value, int64_t count);
 LOWP_INLINE Floats from_float16(Words halves);
