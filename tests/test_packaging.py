@@ -64,7 +64,7 @@ def test_from_a_wheel(source, environment):
     [wheel] = source.glob("dist/lowp_ops-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "lowp_ops/py.typed" in names
-    assert {name.split("/")[0].partition("-")[0] for name in names} == {"lowp_ops"}
+    assert {name.split("/")[0].partition("-")[0] for name in names} == {"lowp_ops", "lowp_triton"}
     environment.install(wheel)
     environment.assert_trains_natively()
     [module] = environment.packages.rglob("_cpu*.so")

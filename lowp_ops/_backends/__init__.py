@@ -10,11 +10,16 @@ from typing import cast
 
 from torch import Tensor
 
-from lowp_ops._backends.interface import Backend, BackendUnavailableError
+from lowp_ops._backends.interface import TRITON_INTERPRETS, Backend, BackendUnavailableError
 
 # Each name is a module here. The value is the device types it takes, or None for all.
-_DEVICE_TYPES: dict[str, tuple[str, ...] | None] = {"reference": None, "cpu": ("cpu",)}
-_TUNED = {"cpu": "cpu"}  # device type -> backend
+_DEVICE_TYPES: dict[str, tuple[str, ...] | None] = {
+    "reference": None,
+    "cpu": ("cpu",),
+    # ROCm tensors are of type "cuda" too. Triton's interpreter also runs on CPU tensors.
+    "triton": ("cuda", "cpu") if TRITON_INTERPRETS else ("cuda",),
+}
+_TUNED = {"cpu": "cpu", "cuda": "triton"}  # device type -> backend
 
 NAMES = tuple(_DEVICE_TYPES)
 

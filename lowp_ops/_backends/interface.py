@@ -1,8 +1,12 @@
 """What a backend implements."""
 
+import os
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+# Read as Triton reads it, but without importing Triton.
+TRITON_INTERPRETS = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
 
 
 class BackendUnavailableError(RuntimeError):

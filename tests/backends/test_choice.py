@@ -41,7 +41,7 @@ def test_blocks_may_end_out_of_order():
 
 
 def test_an_unknown_backend():
-    with pytest.raises(ValueError, match=r"reference, cpu, got 'gpu'"), lowp_ops.use_backend("gpu"):
+    with pytest.raises(ValueError, match=r"cpu, .*, got 'gpu'"), lowp_ops.use_backend("gpu"):
         pass
     assert "LOWP_BACKEND" in run_python(QUANTIZE, check=False, LOWP_BACKEND="gpu").stderr
 

@@ -1,6 +1,7 @@
 """The backends that every test under tests/ops runs on. A new backend joins by adding a row."""
 
 import contextlib
+import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,10 @@ def processor_tiers():
 
 NATIVE = {f"cpu-{tier}": Target("cpu", tier=tier) for tier in processor_tiers()}
 TARGETS = {"reference": Target("reference"), **NATIVE}
+# These need hardware, or a process of their own. LOWP_TEST_TARGETS=name,... runs them instead.
+ON_REQUEST = {"triton-interpreted": Target("triton"), "triton-gpu": Target("triton", "cuda")}
+if requested := os.environ.get("LOWP_TEST_TARGETS"):
+    TARGETS = {name: (TARGETS | ON_REQUEST)[name] for name in requested.split(",")}
 
 
 @contextlib.contextmanager
