@@ -1,0 +1,97 @@
+"""Codes to floats: one table look-up and one multiplication an element."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowp_triton import blocks, tiles
+from lowp_triton.blocks import load_scale, tail_piece, tile_origin
+from lowp_triton.tables import value_table
+
+
+@triton.jit
+def _decoded(codes: tl.tensor, scale: tl.tensor, table: tl.tensor) -> tl.tensor:
+    values = tl.load(table + codes.to(tl.int32))
+    return values if scale is None else values * tl.load(scale)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scale"])
+def dequantize_flat(
+    codes: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    if program < count // BLOCK:
+        start, offsets = program * BLOCK, tl.arange(0, BLOCK)
+        tl.store(out + start + offsets, _decoded(tl.load(codes + start + offsets), scale, table))
+    else:
+        first, few, inside = tail_piece(program, count, BLOCK, TAIL)
+        piece = tl.load(codes + first + few, inside, other=0)
+        tl.store(out + first + few, _decoded(piece, scale, table), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def dequantize_matrix(
+    codes: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    out_columns: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    scale: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_column_stride: tl.tensor,
+    block_rows: tl.constexpr,
+    block_columns: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    first_row, first_column = tile_origin(out_columns, HEIGHT, WIDTH)
+    row = first_row + tl.arange(0, HEIGHT)[:, None]
+    column = first_column + tl.arange(0, WIDTH)[None, :]
+    row_inside, column_inside = row < rows, column < columns
+    at = codes + row * row_stride + column * column_stride
+    values = tl.load(table + tl.load(at, row_inside & column_inside, other=0).to(tl.int32))
+    if scale is not None:
+        values *= load_scale(
+            scale, scale_row_stride, scale_column_stride, block_rows, block_columns,
+            row, column, row_inside, column_inside,
+        )  # fmt: skip
+    tl.store(out + row * out_columns + column, values, row_inside & (column < out_columns))
+
+
+def dequantize(codes: Tensor, scale: Tensor | None, out: Tensor) -> None:
+    """The rows of `out` may be longer than those of `codes`, and then end in zeros."""
+    if codes.numel() == 0:
+        return
+    table = value_table(codes.device)
+    if out.shape != codes.shape:
+        codes, scale = blocks.as_rows(codes, scale)
+    elif blocks.is_flat(codes, scale):
+        dequantize_flat[blocks.flat_grid(codes.numel())](
+            codes, out, table, scale, codes.numel(), tiles.FLAT_BLOCK, tiles.FLAT_TAIL_BLOCK
+        )
+        return
+    else:
+        codes, scale = blocks.as_matrix(codes, scale)
+    columns = out.numel() // len(codes)
+    tile = tiles.matrix_tile(columns, codes.stride(1))
+    dequantize_matrix[blocks.matrix_grid(len(codes), columns, tile)](
+        codes,
+        out,
+        table,
+        columns,
+        *codes.shape,
+        *codes.stride(),
+        *blocks.matrix_scale(codes, scale),
+        tile.rows,
+        tile.columns,
+        num_warps=tile.warps,
+    )

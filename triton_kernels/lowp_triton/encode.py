@@ -1,0 +1,112 @@
+"""Floats to codes with a given scale: a division, then one table look-up an element."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowp_triton import blocks, tiles
+from lowp_triton.blocks import load_scale, tail_piece, tile_origin, without_padding
+from lowp_triton.rounding import code_of, divide, quiet
+from lowp_triton.tables import code_table
+
+
+@triton.jit
+def _encoded(x: tl.tensor, scale: tl.tensor, table: tl.tensor, HYBRID: tl.constexpr) -> tl.tensor:
+    wide = x.to(tl.float32)
+    return code_of(quiet(wide) if scale is None else divide(wide, tl.load(scale)), x, table, HYBRID)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scale"])
+def encode_flat(
+    x: tl.tensor,
+    codes: tl.tensor,
+    table: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    HYBRID: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    if program < count // BLOCK:
+        start, offsets = program * BLOCK, tl.arange(0, BLOCK)
+        block = tl.load(x + start + offsets)
+        tl.store(codes + start + offsets, _encoded(block, scale, table, HYBRID))
+    else:
+        first, few, inside = tail_piece(program, count, BLOCK, TAIL)
+        piece = tl.load(x + first + few, inside, other=1.0)
+        tl.store(codes + first + few, _encoded(piece, scale, table, HYBRID), inside)
+
+
+@triton.jit(do_not_specialize=["rows", "padded_rows", "row_size"])
+def encode_matrix(
+    x: tl.tensor,
+    codes: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    scale: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_column_stride: tl.tensor,
+    block_rows: tl.constexpr,
+    block_columns: tl.constexpr,
+    valid_rows: tl.tensor,
+    padded_rows: tl.tensor,
+    row_size: tl.tensor,
+    HYBRID: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    first_row, first_column = tile_origin(columns, HEIGHT, WIDTH)
+    offsets = tl.arange(0, WIDTH)[None, :]
+    row, column = first_row + tl.arange(0, HEIGHT)[:, None], first_column + offsets
+    row_inside, column_inside = row < rows, column < columns
+    inside = row_inside & column_inside
+    tile = tl.load(x + row * row_stride + column * column_stride, inside, other=1.0)
+    starts = row * columns + first_column
+    wide = without_padding(tile, starts, offsets, valid_rows, padded_rows, row_size)
+    if scale is None:
+        quotient = quiet(wide)
+    else:
+        divisor = load_scale(
+            scale, scale_row_stride, scale_column_stride, block_rows, block_columns,
+            row, column, row_inside, column_inside,
+        )  # fmt: skip
+        quotient = divide(wide, divisor)
+    tl.store(codes + starts + offsets, code_of(quotient, tile, table, HYBRID), inside)
+
+
+def encode(
+    x: Tensor,
+    scale: Tensor | None,
+    hybrid: bool,
+    saturate: bool,
+    codes: Tensor,
+    valid_rows: Tensor | None = None,
+) -> None:
+    if x.numel() == 0:
+        return
+    table = code_table(x, hybrid, saturate)
+    if valid_rows is None and blocks.is_flat(x, scale):
+        encode_flat[blocks.flat_grid(x.numel())](
+            x, codes, table, scale, x.numel(), hybrid, tiles.FLAT_BLOCK, tiles.FLAT_TAIL_BLOCK
+        )
+        return
+    padding = blocks.padding_of(x, valid_rows)
+    x, scale = blocks.as_matrix(x, scale)
+    tile = tiles.matrix_tile(x.shape[1], x.stride(1))
+    encode_matrix[blocks.matrix_grid(x.shape[0], x.shape[1], tile)](
+        x,
+        codes,
+        table,
+        *x.shape,
+        *x.stride(),
+        *blocks.matrix_scale(x, scale),
+        *padding,
+        hybrid,
+        tile.rows,
+        tile.columns,
+        num_warps=tile.warps,
+    )

@@ -1,0 +1,209 @@
+"""Products with many rows, on operands that have been decoded to floats.
+
+Each processor runs one program, which walks over the result's tiles. Tiles arrive through tensor
+descriptors where the chip has them, and through masked loads elsewhere. Groups of K always use
+masks, since a tile must stop at its group's end. Scales and bias are applied to float32 sums.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lowp_triton import groups, tiles
+from lowp_triton.accumulate import dot, final_scale, step_scale
+from lowp_triton.chip import chip_of
+from lowp_triton.groups import planned_tile
+from lowp_triton.operands import Operand, Product, scale_step
+
+
+@triton.jit
+def _load_tile(
+    source: tl.tensor,
+    group_stride: tl.tensor,
+    stride: tl.tensor,
+    group: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_k: tl.tensor,
+    end_k: tl.tensor,
+    HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    K_MAJOR: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+) -> tl.tensor:
+    """[HEIGHT, DEPTH] of an operand, with zeros past its edges."""
+    if DESCRIPTORS:
+        group, first_row = tl.cast(group, tl.int32), tl.cast(first_row, tl.int32)
+        if K_MAJOR:
+            tile = source.load([group, first_row, first_k]).reshape(HEIGHT, DEPTH)
+        else:
+            tile = source.load([group, first_k, first_row]).reshape(DEPTH, HEIGHT).trans()
+    else:
+        # Rows are stored padded to 16 elements, and masking at that edge keeps the loads wide.
+        row, depth = tl.arange(0, HEIGHT)[:, None], tl.arange(0, DEPTH)[None, :]
+        source += tl.cast(group, tl.int64) * group_stride
+        if K_MAJOR:
+            end_k = (end_k + 15) // 16 * 16
+            at = source + (first_row + row.to(tl.int64)) * stride + depth + first_k
+        else:
+            rows = (rows + 15) // 16 * 16
+            at = source + first_row + row + depth.to(tl.int64) * stride
+            at += tl.cast(first_k, tl.int64) * stride
+        tile = tl.load(at, (row < rows - first_row) & (depth < end_k - first_k), other=0.0)
+    return tile
+
+
+@triton.jit
+def _tile_position(
+    tile: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Walks down bands of eight row tiles, so that tiles in flight share operands in the cache."""
+    first = tile // (8 * across) * 8
+    height, within = tl.minimum(down - first, 8), tile % (8 * across)
+    return first + within % height, within // height
+
+
+@triton.jit(do_not_specialize=["m", "k", "slices", "a_group_stride", "a_scale_k_stride"])
+def gemm(
+    a: tl.tensor,
+    a_group_stride: tl.tensor,
+    a_stride: tl.tensor,
+    b: tl.tensor,
+    b_group_stride: tl.tensor,
+    b_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    plan: tl.tensor,
+    k_bounds: tl.tensor,
+    slices: tl.tensor,
+    a_scale: tl.tensor,
+    a_scale_row_stride: tl.tensor,
+    a_scale_k_stride: tl.tensor,
+    a_scale_length: tl.constexpr,
+    b_scale: tl.tensor,
+    b_scale_group_stride: tl.tensor,
+    b_scale_row_stride: tl.tensor,
+    b_scale_k_stride: tl.tensor,
+    b_scale_length: tl.constexpr,
+    bias: tl.tensor,
+    bias_group_stride: tl.tensor,
+    bias_stride: tl.tensor,
+    A_K_MAJOR: tl.constexpr,
+    B_K_MAJOR: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    tl.assume(k > 0)  # or Triton 3.6 waits after every wgmma
+    down = tl.cast(tl.cdiv(m, M) if plan is None else tl.load(plan), tl.int32)
+    across = tl.cast(tl.cdiv(n, N), tl.int32)
+    count = down * across * slices
+    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=DESCRIPTORS):
+        result = tl.cast(tile // (down * across), tl.int64)
+        row_tile, column_tile = _tile_position(tile % (down * across), down, across)
+        first_column = column_tile.to(tl.int64) * N
+        if plan is None:
+            group, first_row, end_row = tl.zeros((), tl.int64), row_tile.to(tl.int64) * M, m
+        else:
+            group, first_row, end_row = planned_tile(plan, row_tile)
+        if k_bounds is None:
+            start_k, end_k = 0, k
+        else:
+            start_k, end_k = tl.load(k_bounds + result), tl.load(k_bounds + result + 1)
+        row, column = first_row + tl.arange(0, M), first_column + tl.arange(0, N)
+        a_scales = (tl.minimum(row, m - 1) * a_scale_row_stride)[:, None]
+        b_scales = tl.minimum(column, n - 1) * b_scale_row_stride + group * b_scale_group_stride
+        b_scales = b_scales[None, :]
+
+        sums = tl.zeros((M, N), tl.float32)
+        for at in range(start_k, end_k, K):
+            left = _load_tile(
+                a, 0, a_stride, 0, first_row, m, at, end_k, M, K, A_K_MAJOR, DESCRIPTORS
+            )
+            right = _load_tile(
+                b, b_group_stride, b_stride, group, first_column, n, at, end_k,
+                N, K, B_K_MAJOR, DESCRIPTORS,
+            ).trans()  # fmt: skip
+            if a_scale_length is None and b_scale_length is None:
+                sums = dot(left, right, sums)
+            else:
+                factor = step_scale(a_scale, a_scales, at, a_scale_k_stride, a_scale_length)
+                factor *= step_scale(b_scale, b_scales, at, b_scale_k_stride, b_scale_length)
+                sums += dot(left, right, tl.zeros_like(sums)) * factor
+
+        sums *= final_scale(a_scale, a_scales, a_scale_length) * final_scale(
+            b_scale, b_scales, b_scale_length
+        )
+        if bias is not None:
+            offsets = group * bias_group_stride + column * bias_stride
+            sums += tl.load(bias + offsets, column < n, other=0.0).to(tl.float32)[None, :]
+        if k_bounds is not None:
+            sums = tl.where(end_k > start_k, sums, 0.0)  # whatever the scales hold
+        target = out + (result * m + row[:, None]) * out_stride + column[None, :]
+        tl.store(target, sums, (row[:, None] < end_row) & (column[None, :] < n))
+
+
+def _source(
+    operand: Operand, k_major: bool, height: int, depth: int, descriptors: bool
+) -> tuple[Tensor | TensorDescriptor, int, int]:
+    stored = operand.data if k_major else operand.data.mT
+    groups, lines, _ = stored.shape
+    stride = stored.stride(1)
+    group_stride = stored.stride(0) if groups > 1 else lines * stride
+    if not descriptors:
+        return stored, group_stride, stride
+    block = [1, height, depth] if k_major else [1, depth, height]
+    return TensorDescriptor(stored, list(stored.shape), [group_stride, stride, 1], block), 0, 0
+
+
+def multiply(
+    product: Product,
+    k_major: tuple[bool, bool],
+    group_list: Tensor | None = None,
+    counts: bool = False,
+) -> None:
+    """Operands come from `as_floats`. A 3-D result means that the groups split K, not the rows."""
+    a, b, _, out = product
+    m, n, k = a.data.shape[1], *b.data.shape[1:]
+    slices = len(out) if out.dim() == 3 else 1
+    chip = chip_of(out.device)
+    widths = a.data.element_size(), b.data.element_size()
+    tile = tiles.gemm_tile(chip, slices * m, n, widths, scale_step(a, b))
+    plan = k_bounds = None
+    down = tiles.ceil_div(m, tile.m)
+    if group_list is not None and out.dim() == 3:
+        k_bounds = groups.group_bounds(group_list, counts, k)
+    elif group_list is not None:
+        plan = groups.row_plan(group_list, counts, tile.m, out[None])
+        down = groups.most_row_tiles(m, len(group_list), tile.m)
+    # A descriptor takes 32-bit coordinates.
+    descriptors = chip.descriptors and k_bounds is None and max(m, n, k) < 1 << 30
+    a_scale, _, *a_scale_rest = a.scale_arguments()
+    gemm[(min(chip.processors, slices * down * tiles.ceil_div(n, tile.n)),)](
+        *_source(a, k_major[0], tile.m, tile.k, descriptors),
+        *_source(b, k_major[1], tile.n, tile.k, descriptors),
+        out,
+        out.stride(-2),
+        m,
+        n,
+        k,
+        plan,
+        k_bounds,
+        slices,
+        a_scale,
+        *a_scale_rest,
+        *b.scale_arguments(),
+        *product.bias_arguments(),
+        *k_major,
+        descriptors,
+        tile.m,
+        tile.n,
+        tile.k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

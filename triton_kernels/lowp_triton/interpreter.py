@@ -1,0 +1,68 @@
+"""Makes Triton's interpreter compute what a GPU computes. Nothing else imports this module.
+
+As of Triton 3.8 it truncates when it casts to bfloat16, multiplies raw bfloat16 bits in `tl.dot`,
+and rounds twice in `tl.fma`. Triton 3.6 also fails on a loop bound that is known only at run time.
+"""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+np = interpreter.np  # NumPy is the interpreter's dependency, not ours
+
+_cast = InterpreterBuilder.cast_impl
+_dot = InterpreterBuilder.create_dot
+_fma = InterpreterBuilder.create_fma
+_launch = GridExecutor.__call__
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _widened(value: Any) -> Any:
+    if value.dtype.scalar != tl.bfloat16:
+        return value
+    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _rounding_cast(builder: Any, value: Any, to: Any) -> Any:
+    if to.scalar != tl.bfloat16:
+        return _cast(builder, _widened(value), to)
+    wide = torch.from_numpy(_widened(value).data.astype(np.float32))
+    return TensorHandle(wide.bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _widening_dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+    return _dot(builder, _widened(a), _widened(b), *rest)
+
+
+def _fused_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    if z.dtype.scalar != tl.float32:
+        return _fma(builder, x, y, z)
+    product = x.data.astype(np.float64) * y.data  # exact
+    total = product + z.data
+    # Where the sum is inexact it is rounded to odd, so that narrowing it rounds only once.
+    added = total - product
+    lost = (product - (total - added)) + (z.data - added)
+    move = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
+    total = np.where(move, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return TensorHandle(total.astype(np.float32), tl.float32)
+
+
+def _quiet_launch(executor: Any, *args: Any, **kwargs: Any) -> None:
+    with np.errstate(all="ignore"):  # Inf and NaN are ordinary values here
+        _launch(executor, *args, **kwargs)
+
+
+def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def correct() -> None:
+    InterpreterBuilder.cast_impl = _rounding_cast
+    InterpreterBuilder.create_dot = _widening_dot
+    InterpreterBuilder.create_fma = _fused_fma
+    GridExecutor.__call__ = _quiet_launch
+    interpreter._patch_lang_tensor = _patch_tensor_and_index

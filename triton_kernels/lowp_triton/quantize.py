@@ -1,0 +1,126 @@
+"""Finds the scales and encodes.
+
+Blocks that are rows, or runs within a row, stay in registers between the two steps and are read
+once. Larger blocks, and those across rows, take an amax pass first.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lowp_triton import blocks, tiles
+from lowp_triton.amax import amax
+from lowp_triton.blocks import tail_piece, without_padding
+from lowp_triton.encode import encode
+from lowp_triton.rounding import code_of, divide_by_own_scale, magnitude_bits, scale_for
+from lowp_triton.tables import code_table
+
+
+@triton.jit(do_not_specialize=["rows", "padded_rows", "row_size"])
+def quantize_rows(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    valid_rows: tl.tensor,
+    padded_rows: tl.tensor,
+    row_size: tl.tensor,
+    HYBRID: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    starts, column = row[:, None] * columns, tl.arange(0, WIDTH)[None, :]
+    inside = (row[:, None] < rows) & (column < columns)
+    tile = tl.load(x + row[:, None] * row_stride + column, inside, other=0.0)
+    wide = without_padding(tile, starts, column, valid_rows, padded_rows, row_size)
+    scale = scale_for(tl.max(magnitude_bits(wide), 1), target)
+    tl.store(scales + row, scale, row < rows)
+    quotient = divide_by_own_scale(wide, scale[:, None])
+    tl.store(codes + starts + column, code_of(quotient, tile, table, HYBRID), inside)
+
+
+@triton.jit(do_not_specialize=["count", "padded_rows", "row_size"])
+def quantize_flat(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    amax_bits: tl.tensor,
+    target: tl.tensor,
+    count: tl.tensor,
+    valid_rows: tl.tensor,
+    padded_rows: tl.tensor,
+    row_size: tl.tensor,
+    HYBRID: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    # Backwards, since the amax pass has just left the end of x in the cache.
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+    scale = scale_for(tl.load(amax_bits), target)
+    tl.store(scales, scale, program == 0)
+    if program < count // BLOCK:
+        start, offsets = program * BLOCK, tl.arange(0, BLOCK)
+        block = tl.load(x + start + offsets)
+        wide = without_padding(block, start, offsets, valid_rows, padded_rows, row_size)
+        found = code_of(divide_by_own_scale(wide, scale), block, table, HYBRID)
+        tl.store(codes + start + offsets, found)
+    else:
+        first, few, inside = tail_piece(program, count, BLOCK, TAIL)
+        piece = tl.load(x + first + few, inside, other=0.0)
+        rest = without_padding(piece, first, few, valid_rows, padded_rows, row_size)
+        last = code_of(divide_by_own_scale(rest, scale), piece, table, HYBRID)
+        tl.store(codes + first + few, last, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def amax_to_scale(
+    scales: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    largest = tl.load(scales + at, at < count, other=0.0)
+    tl.store(scales + at, scale_for(magnitude_bits(largest), target), at < count)
+
+
+def _whole_rows(x: Tensor, scale: Tensor) -> tuple[Tensor, tiles.Tile] | None:
+    """x with a block to a row, if one program can hold a block."""
+    length = blocks.run_length(x.shape, scale.shape)
+    tile = None if length is None else tiles.whole_row_tile(length)
+    if length is None or tile is None or (x.dim() and x.stride(-1) != 1 and x.shape[-1] > 1):
+        return None
+    if scale.numel() == 1 and x.dim() > 1 and len(x) > 1:
+        return None  # the length follows the token count, and would pick tile after tile
+    return x.reshape(-1, length), tile
+
+
+def quantize(
+    x: Tensor, target: float, hybrid: bool, valid_rows: Tensor | None, codes: Tensor, scale: Tensor
+) -> None:
+    if x.numel() == 0:
+        scale.fill_(1)
+        return
+    table, padding = code_table(x, hybrid, saturate=True), blocks.padding_of(x, valid_rows)
+    if found := _whole_rows(x, scale):
+        rows, (height, width, warps) = found
+        quantize_rows[(tiles.ceil_div(len(rows), height),)](
+            rows, codes, scale, table, target, *rows.shape, rows.stride(0), *padding,
+            hybrid, height, width, num_warps=warps,
+        )  # fmt: skip
+    elif blocks.is_flat(x, scale):
+        largest = torch.empty_like(scale)
+        amax(x, valid_rows, largest)
+        quantize_flat[blocks.flat_grid(x.numel())](
+            x, codes, scale, table, largest.view(torch.int32), target, x.numel(), *padding,
+            hybrid, tiles.FLAT_BLOCK, tiles.FLAT_TAIL_BLOCK,
+        )  # fmt: skip
+    else:
+        amax(x, valid_rows, scale)
+        block = tiles.FLAT_TAIL_BLOCK
+        amax_to_scale[(tiles.ceil_div(scale.numel(), block),)](scale, target, scale.numel(), block)
+        encode(x, scale, hybrid, True, codes, valid_rows)

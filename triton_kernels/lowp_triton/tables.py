@@ -1,0 +1,97 @@
+"""The look-up tables: a value for each code, and a code for each run of float32 patterns.
+
+A value has at most three mantissa bits, so the top 13 bits of a float32 decide its nearest code.
+Hybrid rounding needs one bit more, which picks between two such tables.
+"""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+INDEX_BITS = 13
+_SIGN = _NAN = 0x80
+_INF_RANK = 127
+
+
+class Tables(NamedTuple):
+    values: Tensor  # float32, by code
+    # By saturation and kind. "hybrid16" is split by the source's lowest bit, and "hybrid32" by
+    # whether the dropped bits reach the threshold.
+    codes: dict[tuple[bool, str], Tensor]
+
+
+def _magnitudes() -> dict[int, float]:
+    """Each code without a sign and its value. Inf stands where its bits would put a number."""
+    magnitudes = {0: 0.0} | {code: 2.0 ** (code - 23) for code in range(1, 8)}
+    # The first code of a class, its exponents in the order of their codes, and its mantissa steps.
+    classes = [(0x08, [0], 8), (0x10, [1, -1], 8), (0x20, [2, 3, -2, -3], 8)]
+    classes += [(0x40, [*range(4, 8), *range(-4, -8, -1)], 4)]
+    classes += [(0x60, [*range(8, 16), *range(-8, -16, -1)], 2)]
+    for first, exponents, steps in classes:
+        values = (2.0**each * (1 + step / steps) for each in exponents for step in range(steps))
+        magnitudes |= dict(enumerate(values, first))
+    return magnitudes
+
+
+def _on_host() -> Tables:
+    by_code = torch.tensor([value for _, value in sorted(_magnitudes().items())])
+    by_rank, codes = by_code.float().sort()
+    positive = by_code.float().index_fill(0, codes[_INF_RANK], math.inf)
+    values = torch.cat([positive, -positive])
+    values[_NAN] = math.nan
+
+    starts = (torch.arange(1 << INDEX_BITS) << 32 - INDEX_BITS).int().view(torch.float32)
+    size = starts.abs()
+    below = (torch.bucketize(size, by_rank, right=True) - 1).clamp(max=_INF_RANK - 1)
+    fraction = (size - by_rank[below]) / (by_rank[below + 1] - by_rank[below])
+    central = (size >= 0.125) & (size < 16)
+
+    def table(saturate: bool, threshold: float) -> Tensor:
+        up = fraction >= torch.where(central, 0.5, threshold)
+        rank = below + ((up & (size >= 2.0**-23)) | (fraction >= 1))
+        if saturate:
+            rank = torch.where(size == math.inf, rank, rank.clamp(max=_INF_RANK - 1))
+        code = torch.where((starts < 0) & (rank > 0), codes[rank] | _SIGN, codes[rank])
+        return torch.where(starts.isnan(), _NAN, code).to(torch.uint8)
+
+    thresholds = {"nearest": [0.5], "hybrid16": [0.25, 0.75], "hybrid32": [1.0, 0.0]}
+    tables = {
+        (saturate, kind): torch.cat([table(saturate, threshold) for threshold in halves])
+        for saturate in (False, True)
+        for kind, halves in thresholds.items()
+    }
+    return Tables(values, tables)
+
+
+def _upload(device: torch.device) -> Tables:
+    values, codes = _on_host()
+    return Tables(values.to(device), {key: table.to(device) for key, table in codes.items()})
+
+
+_uploaded: dict[torch.device, Tables] = {}
+
+
+def _tables(device: torch.device) -> Tables:
+    if device not in _uploaded:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"the first HiFloat8 op on {device} copies its look-up tables there, which a CUDA "
+                "graph cannot capture. Run the code once before capturing it"
+            )
+        # A thread of its own escapes the caller's torch modes, and the memory pool of
+        # torch.compile's CUDA graphs, which refuses an allocation that outlives the call.
+        with ThreadPoolExecutor(1) as thread:
+            _uploaded.setdefault(device, thread.submit(_upload, device).result())
+    return _uploaded[device]
+
+
+def value_table(device: torch.device) -> Tensor:
+    return _tables(device).values
+
+
+def code_table(x: Tensor, hybrid: bool, saturate: bool) -> Tensor:
+    kind = f"hybrid{8 * x.element_size()}" if hybrid else "nearest"
+    return _tables(x.device).codes[saturate, kind]

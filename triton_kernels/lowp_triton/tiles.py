@@ -1,0 +1,119 @@
+"""Tile choice. Nothing is autotuned, so a new shape never runs trial kernels.
+
+A token count picks among at most four tiles for a product, and none for the codec.
+"""
+
+from typing import NamedTuple
+
+from lowp_triton.chip import Chip
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int = 4
+
+
+class ProductTile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+# The codec. A thread takes 32 elements, which keeps several 128-bit loads in flight.
+
+FLAT_BLOCK = 4096
+FLAT_TAIL_BLOCK = 256
+AMAX_STEPS = 4  # tiles that a program reduces before its atomic
+MATRIX_TILES = tuple(Tile(4096 // width, width) for width in (4096, 1024, 256, 64, 32, 16))
+SQUARE_TILE = Tile(64, 64)
+WHOLE_ROW_TILES = (
+    *(Tile(4096 >> shift, 1 << shift) for shift in range(4, 13)),
+    Tile(1, 8192, 8),
+    Tile(1, 16384, 16),
+    Tile(1, 32768, 16),
+)
+
+
+def matrix_tile(columns: int, column_stride: int) -> Tile:
+    """The widest tile that wastes little at the right edge, or a square one to transpose."""
+    if column_stride > 1 and columns > 1:
+        return SQUARE_TILE
+    snug = (tile for tile in MATRIX_TILES if round_up(columns, tile.columns) <= 1.125 * columns)
+    return next(snug, SQUARE_TILE if columns > 32 else MATRIX_TILES[-1])
+
+
+def whole_row_tile(columns: int) -> Tile | None:
+    """None if a row does not fit in the registers of one program."""
+    return next((tile for tile in WHOLE_ROW_TILES if tile.columns >= columns), None)
+
+
+# Products.
+
+FEW_ROWS = 256  # up to here, for each group, decoding in the K loop beats a pass of its own
+PANEL = 16384  # rows of a dense operand that are decoded at once
+SCALE_STEPS = (128, 64, 32)  # lengths of K that can share a scale and still use tensor cores
+_SHORTEST_SPLIT = 512
+_PROGRAMS_PER_PROCESSOR = 2
+
+_ROOMY = 220 * 1024  # sm_90, sm_100
+_MIDDLING = 96 * 1024  # sm_80 to sm_89, sm_120. AMD's chips have 64 KB.
+
+
+def _stages(chip: Chip, stage_bytes: int, most: int = 4) -> int:
+    if chip.shared_memory < _MIDDLING:
+        return 2
+    return max(2, min(most, (chip.shared_memory - 32 * 1024) // stage_bytes))
+
+
+def gemm_tile(chip: Chip, m: int, n: int, widths: tuple[int, int], step: int | None) -> ProductTile:
+    """For operands of `widths` bytes an element, whose scales change every `step` along K."""
+    if widths[1] == 4:
+        return ProductTile(64, 64, 16, 4, 2)
+    if widths[0] == 4:
+        return ProductTile(128, 128, 32, 8, _stages(chip, 24 * 1024))
+    if step:
+        # Two sets of sums are live, which leaves no registers for a wider tile.
+        depth = step if chip.shared_memory >= _ROOMY else min(step, 64)
+        return ProductTile(128, 128, depth, 8, _stages(chip, 512 * depth))
+    fills_chip = ceil_div(m, 128) * ceil_div(n, 256) > chip.processors // 2
+    if chip.shared_memory >= _ROOMY and fills_chip:
+        return ProductTile(128, 256, 64, 8, 4)
+    return ProductTile(128, 128, 64, 8, _stages(chip, 32 * 1024))
+
+
+def thin_tile(chip: Chip, rows: int, width: int, step: int | None, aligned: bool) -> ProductTile:
+    """For `rows` rows to a group, of `width` bytes an element. A step of 1 means float32 FMAs."""
+    if step == 1:
+        return ProductTile(16, 64, 32, 4, 2)
+    if rows <= 16:
+        m, n, k, warps = 16, 64, 128, 4
+    elif rows <= 64 or width == 4 or step:
+        m, n, k, warps = 64, 64, 64, 4
+    else:
+        m, n, k, warps = 128, 128, 64, 8
+    # Bytes that are loaded one at a time each hold a register and an address.
+    k = min(k, step or k, k if aligned else 32)
+    return ProductTile(m, n, k, warps, _stages(chip, k * (m * width + n)))
+
+
+def split_length(chip: Chip, programs: int, k: int, tile: ProductTile) -> int:
+    """How much of K one program takes, so that few rows still keep the whole chip busy."""
+    wanted = _PROGRAMS_PER_PROCESSOR * chip.processors // programs
+    splits = max(1, min(wanted, k // _SHORTEST_SPLIT))
+    return round_up(ceil_div(k, splits), tile.k)
+
+
+def panel_length(size: int) -> int:
+    """Equal panels, in whole tiles, so that the last is no sliver."""
+    return round_up(ceil_div(size, ceil_div(size, PANEL)), 256)
