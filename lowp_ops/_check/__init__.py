@@ -1,0 +1,37 @@
+"""The conformance run behind `python -m lowp_ops check`."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from lowp_ops._check.cases import Case, conformance_cases
+from lowp_ops._check.compare import MismatchError, Subject
+
+__all__ = ["Case", "Outcome", "Subject", "cases_for", "run"]
+
+
+class Outcome(NamedTuple):
+    case: Case
+    seconds: float
+    failure: str | None
+
+
+def cases_for(subject: Subject) -> list[Case]:
+    return conformance_cases(subject)
+
+
+def run(subject: Subject, cases: list[Case]) -> Iterator[Outcome]:
+    """Runs every case, also after a failure. Each starts from the same seed."""
+    for case in cases:
+        start, failure = time.perf_counter(), None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            try:
+                case.verify(subject)
+            except MismatchError as error:
+                failure = str(error)
+            except Exception as error:  # a backend that cannot compile or launch has failed too
+                failure = f"{type(error).__name__}: {error}"
+        yield Outcome(case, time.perf_counter() - start, failure)
