@@ -1,9 +1,20 @@
 cmake_minimum_required(VERSION 3.18)
-project(lowp_ops LANGUAGES CXX)
 
-option(LOWP_BUILD_PYTHON "Build the Python module" ON)
+string(COMPARE NOTEQUAL "$ENV{ASCEND_HOME_PATH}" "" has_cann)
+string(COMPARE EQUAL "$ENV{LOWP_BUILD_ASCEND_MODEL}" "1" wants_model)
+option(LOWP_BUILD_PYTHON "Build the Python modules" ON)
+option(LOWP_BUILD_ASCEND "Build the Ascend C kernels with CANN" ${has_cann})
+option(LOWP_BUILD_ASCEND_MODEL "Build the Ascend C kernels on their host model" ${wants_model})
 option(LOWP_BUILD_SELF_TEST "Build the kernels' stand-alone test, for emulated processors" OFF)
 option(LOWP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(LOWP_BUILD_PYTHON AND LOWP_BUILD_ASCEND)
+  set(CMAKE_ASC_ARCHITECTURES dav-3510 CACHE STRING "The Ascend 950")
+  find_package(ASC REQUIRED HINTS "$ENV{ASCEND_HOME_PATH}/lib64/cmake")
+  project(lowp_ops LANGUAGES ASC CXX)
+else()
+  project(lowp_ops LANGUAGES CXX)
+endif()
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,7 +26,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # No -ffast-math and no -march=native: results must be exact, and one binary serves all processors.
 # The codec has no multiply followed by an add, so contraction only reaches the matmuls.
-add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-strict-aliasing)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=fast;-fno-strict-aliasing>")
 if(LOWP_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
@@ -53,6 +64,7 @@ if(LOWP_BUILD_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp)
   target_link_libraries(_cpu PRIVATE lowp_cpu)
+  add_subdirectory(csrc/ascend)
 endif()
 
 if(LOWP_BUILD_SELF_TEST)

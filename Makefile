@@ -6,6 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
 .PHONY: demo test test-slow test-sanitize lint format bench clean
 
@@ -42,7 +43,7 @@ bench: .venv/.dev
 	$(BIN)/pytest perf -q --benchmark-quiet --allocator=reuse $(ARGS)
 
 clean:
-	rm -rf .venv build dist lowp_ops.egg-info lowp_ops/_backends/*.so
+	rm -rf .venv build dist lowp_ops.egg-info lowp_ops/_backends/*.so lowp_ops/_backends/*.log
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -52,10 +53,10 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
-	LOWP_REQUIRE_NATIVE=1 $(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(DEVELOPMENT_BUILD) $(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.package
 
 build/sanitize/.built: .venv/.dev
-	LOWP_REQUIRE_NATIVE=1 CMAKE_ARGS=-DLOWP_SANITIZE=ON \
+	$(DEVELOPMENT_BUILD) CMAKE_ARGS=-DLOWP_SANITIZE=ON \
 	$(BIN)/python setup.py -q build_ext --build-lib build/sanitize
 	touch $@

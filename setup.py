@@ -1,6 +1,7 @@
-"""Builds the native module through CMake. The rest of the packaging is in pyproject.toml."""
+"""Builds the native modules through CMake. The rest of the packaging is in pyproject.toml."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
 COMPILER = os.environ.get("CXX") or "c++"
+REQUIRE_NATIVE = os.environ.get("LOWP_REQUIRE_NATIVE") == "1"
+ASCEND = "lowp_ops._backends._ascend"
 
 PROBE = """
 #include <optional>
@@ -38,35 +41,87 @@ def compiler_problem() -> str | None:
     return result.stderr.strip() or f"it exited with status {result.returncode}"
 
 
+def first_error(log: str) -> str:
+    """The line of a build's log that best says what went wrong."""
+    unwrapped = re.sub(r"\n+  (?=\S)", " ", log)  # CMake wraps and indents its messages
+    lines = unwrapped.strip().splitlines() or ["it printed nothing"]
+    return next((line for line in lines if re.search(r"CMake Error|error:", line)), lines[-1])[:500]
+
+
+def run_cmake(*arguments: str) -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, "CXX": COMPILER}
+    environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
+    result = subprocess.run(
+        ["cmake", *arguments],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    print(result.stdout, flush=True)
+    return result
+
+
 class CMakeBuild(build_ext):
+    ascend_log: str | None = None
+
     def run(self) -> None:
         problem = compiler_problem()
         if problem is None:
             super().run()
+            self.record_ascend_failure()
             return
         message = f"the C++ compiler {COMPILER!r} does not work: {problem}"
-        if os.environ.get("LOWP_REQUIRE_NATIVE") == "1":
+        if REQUIRE_NATIVE:
             raise SystemExit(f"error: LOWP_REQUIRE_NATIVE is set, but {message}")
         self.warn(f"lowp-ops will run on its slow 'reference' backend, because {message}")
         self.extensions = []
 
     def build_extension(self, extension: Extension) -> None:
         target = Path(self.get_ext_fullpath(extension.name)).resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        is_ascend = extension.name == ASCEND
+        if is_ascend:
+            target.unlink(missing_ok=True)  # an older build must not pass for this one
         # Always a new folder: CMake's cache would name tools of a build environment that is gone.
         with tempfile.TemporaryDirectory() as folder:
             options = [
                 f"-DPython_EXECUTABLE={sys.executable}",
                 f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
                 f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={target.parent}",
+                f"-DLOWP_BUILD_ASCEND={is_ascend}",
                 *(["-GNinja"] if shutil.which("ninja") else []),
                 *shlex.split(os.environ.get("CMAKE_ARGS", "")),
             ]
-            environment = {**os.environ, "CXX": COMPILER}
-            environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
-            for arguments in (["-S", str(ROOT), "-B", folder, *options], ["--build", folder]):
-                subprocess.run(["cmake", *arguments], env=environment, check=True)
+            result = run_cmake("-S", str(ROOT), "-B", folder, *options)
+            if result.returncode == 0:
+                result = run_cmake("--build", folder, "--target", extension.name.split(".")[-1])
+        # A CANN that predates the 950 must not cost its owner the whole package.
+        if result.returncode != 0 and is_ascend and not REQUIRE_NATIVE:
+            self.ascend_log = result.stdout
+            return
+        result.check_returncode()
         if not target.exists():
             raise SystemExit(f"error: CMake did not produce {target}")
 
+    def record_ascend_failure(self) -> None:
+        """pip hides a build's output, so this is left for `python -m lowp_ops info`."""
+        module = Path(self.get_ext_fullpath(ASCEND))
+        log = module.with_name("_ascend_build.log")
+        if self.ascend_log is None:
+            log.unlink(missing_ok=True)
+            return
+        cause = first_error(self.ascend_log)
+        self.warn(f"the Ascend kernels failed to build: {cause}")
+        module.unlink(missing_ok=True)
+        log.write_text(f"{cause}\n\n{self.ascend_log}", encoding="utf-8")
 
-setup(ext_modules=[Extension("lowp_ops._backends._cpu", [])], cmdclass={"build_ext": CMakeBuild})
+
+extensions = [Extension("lowp_ops._backends._cpu", [])]
+if os.environ.get("ASCEND_HOME_PATH"):
+    extensions.append(Extension(ASCEND, [], optional=True))
+if os.environ.get("LOWP_BUILD_ASCEND_MODEL") == "1":
+    extensions.append(Extension("lowp_ops._backends._ascend_model", []))
+
+setup(ext_modules=extensions, cmdclass={"build_ext": CMakeBuild})

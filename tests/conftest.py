@@ -11,11 +11,12 @@ from case_table import NATIVE, TARGETS, running_on
 def pytest_sessionstart():
     """Under `make test-sanitize`, a module built without the sanitizers would prove nothing."""
     if "asan" in os.environ.get("LD_PRELOAD", ""):
-        from lowp_ops._backends import _cpu
+        from lowp_ops._backends import _ascend_model, _cpu
 
-        binary = Path(_cpu.__file__).read_bytes()
-        assert b"__asan_report" in binary
-        assert b"__ubsan_handle" in binary
+        for module in (_cpu, _ascend_model):
+            binary = Path(module.__file__).read_bytes()
+            assert b"__asan_report" in binary
+            assert b"__ubsan_handle" in binary
 
 
 pytest.register_assert_rewrite("oracle")

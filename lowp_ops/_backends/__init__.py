@@ -18,14 +18,20 @@ _DEVICE_TYPES: dict[str, tuple[str, ...] | None] = {
     "cpu": ("cpu",),
     # ROCm tensors are of type "cuda" too. Triton's interpreter also runs on CPU tensors.
     "triton": ("cuda", "cpu") if TRITON_INTERPRETS else ("cuda",),
+    "ascend": ("npu",),
+    "ascend-model": ("cpu",),
 }
-_TUNED = {"cpu": "cpu", "cuda": "triton"}  # device type -> backend
+_TUNED = {"cpu": "cpu", "cuda": "triton", "npu": "ascend"}  # device type -> backend
 
 NAMES = tuple(_DEVICE_TYPES)
 
 _from_environment = os.environ.get("LOWP_BACKEND") or None
 # The open use_backend blocks, oldest first. Threads may leave theirs in any order.
 _forced: dict[object, str] = {}
+
+
+class WrongDeviceError(ValueError):
+    """The forced backend does not take this type of device."""
 
 
 @functools.cache
@@ -37,7 +43,7 @@ def load(name: str) -> Backend:
             f"got {name!r}"
         )
     try:
-        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+        return cast(Backend, importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))
     except BackendUnavailableError as error:
         raise BackendUnavailableError(f"the {name!r} backend is unavailable: {error}.") from error
 
@@ -90,7 +96,7 @@ def name_for(device_type: str) -> str:
     load(name)
     takes = _DEVICE_TYPES[name]
     if takes is not None and device_type not in takes:
-        raise ValueError(
+        raise WrongDeviceError(
             f"the forced backend {name!r} takes {' or '.join(takes)} tensors, got {device_type}"
         )
     return name

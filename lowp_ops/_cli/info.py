@@ -15,13 +15,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It takes none."""
 
 
-def cpu_backend() -> str:
-    """The backend that serves CPU tensors. A bad LOWP_* variable becomes a plain message."""
+def _serving(device_type: str) -> str:
+    """A bad LOWP_* variable becomes a plain message."""
     try:
-        name = _backends.name_for("cpu")
+        name = _backends.name_for(device_type)
     except ValueError as error:
         raise CommandError(error) from error
     return f"{name}, {_backends.load(name).describe()}"
+
+
+def cpu_backend() -> str:
+    """The backend that serves CPU tensors."""
+    return _serving("cpu")
+
+
+def _where(device_type: str, detail: str = "") -> str:
+    try:
+        return f"{device_type.upper()} tensors run on {_serving(device_type)}{detail}."
+    except CommandError as error:
+        if not isinstance(error.__cause__, _backends.WrongDeviceError):
+            raise
+        return f"{device_type.upper()} tensors cannot run: {error}."
 
 
 def _installed(distribution: str) -> str:
@@ -34,7 +48,7 @@ def _installed(distribution: str) -> str:
 def run(options: argparse.Namespace) -> None:
     print("Versions")
     print(f"  {'Python':<14}{platform.python_version()} on {platform.platform(terse=True)}")
-    for distribution in ("lowp-ops", "torch", "transformers", "matplotlib"):
+    for distribution in ("lowp-ops", "torch", "triton", "torch-npu", "transformers", "matplotlib"):
         print(f"  {distribution:<14}{_installed(distribution)}")
     print("Backends")
     for name in _backends.NAMES:
@@ -43,5 +57,7 @@ def run(options: argparse.Namespace) -> None:
         except (BackendUnavailableError, ValueError) as error:
             status = f"MISSING: {error.__cause__ or error}"
         print(f"  {name:<14}{status}")
-    print(f"CPU tensors run on {cpu_backend()}, with {torch.get_num_threads()} thread(s).")
-    print("This version has no tuned backend for other devices, so they run on reference.")
+    print(_where("cpu", f", with {torch.get_num_threads()} thread(s)"))
+    # torch drives one kind of accelerator in a process.
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    print("torch finds no accelerator." if accelerator is None else _where(accelerator.type))

@@ -55,6 +55,7 @@ def register(
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _hide_from_dynamo(kernel)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, kernel, "PrivateUse1")  # the NPU's key
     torch.library.register_fake(f"lowp::{name}", outputs, lib=_library)
     if backward is None:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")

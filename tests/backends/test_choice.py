@@ -14,7 +14,7 @@ QUANTIZE = "import torch, lowp_ops; torch.ops.lowp.hifloat8_quantize(torch.ones(
 
 
 def test_the_native_backend_is_present_and_serves_the_cpu():
-    assert lowp_ops.available_backends() == ["reference", "cpu"]
+    assert lowp_ops.available_backends() == ["reference", "cpu", "ascend-model"]
     assert _backends.name_for("cpu") == "cpu"
 
 

@@ -43,7 +43,7 @@ def samples():
 @pytest.mark.parametrize(
     "name", ["amax", "quantize", "encode", "dequantize", "matmul", "grouped_matmul"]
 )
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "ascend-model"])
 def test_opcheck(backend, name):
     chosen = [sample for sample in samples() if sample[0] == name]
     assert chosen
@@ -51,6 +51,17 @@ def test_opcheck(backend, name):
         for _, args, kwargs in chosen:
             results = torch.library.opcheck(getattr(LOWP, f"hifloat8_{name}").default, args, kwargs)
             assert set(results.values()) == {"SUCCESS"}
+
+
+def test_every_op_is_registered_for_the_npu():
+    """The NPU's key must reach the op itself, not torch_npu's fallback, which copies to the CPU."""
+    npu = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+    for name, args, kwargs in samples():
+        op = getattr(LOWP, f"hifloat8_{name}").default
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "PrivateUse1")
+        with torch.no_grad():
+            routed, direct = op.redispatch(npu, *args, **kwargs), op(*args, **kwargs)
+        torch.testing.assert_close(routed, direct, rtol=0, atol=0)
 
 
 def test_opcheck_of_the_private_copy():

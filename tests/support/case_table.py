@@ -13,6 +13,7 @@ class Target(NamedTuple):
     backend: str
     device: str = "cpu"
     tier: str | None = None
+    cores: int | None = None
 
 
 def processor_tiers():
@@ -27,9 +28,19 @@ def processor_tiers():
 
 
 NATIVE = {f"cpu-{tier}": Target("cpu", tier=tier) for tier in processor_tiers()}
-TARGETS = {"reference": Target("reference"), **NATIVE}
-# These need hardware, or a process of their own. LOWP_TEST_TARGETS=name,... runs them instead.
-ON_REQUEST = {"triton-interpreted": Target("triton"), "triton-gpu": Target("triton", "cuda")}
+TARGETS = {
+    "reference": Target("reference"),
+    **NATIVE,
+    "ascend-model-5": Target("ascend-model", cores=5),
+}
+# These need hardware, time or a process of their own. LOWP_TEST_TARGETS=name,... runs them instead.
+ON_REQUEST = {
+    "triton-interpreted": Target("triton"),
+    "triton-gpu": Target("triton", "cuda"),
+    "ascend-model-1": Target("ascend-model", cores=1),
+    "ascend-model-64": Target("ascend-model", cores=64),
+    "ascend-npu": Target("ascend", "npu"),
+}
 if requested := os.environ.get("LOWP_TEST_TARGETS"):
     TARGETS = {name: (TARGETS | ON_REQUEST)[name] for name in requested.split(",")}
 
@@ -43,4 +54,9 @@ def running_on(target):
 
             stack.callback(_cpu.set_tier, _cpu.current_tier())
             _cpu.set_tier(target.tier)
+        if target.cores:
+            from lowp_ops._backends import _ascend_model, ascend_model
+
+            stack.callback(ascend_model.set_cores, _ascend_model.vector_cores())
+            ascend_model.set_cores(target.cores)
         yield

@@ -1,0 +1,15 @@
+// The calls into ACL. Each throws std::runtime_error with ACL's status and message if it fails.
+#pragma once
+
+#include <cstdint>
+
+namespace lowp::ascend {
+
+// Of the calling thread's current device.
+int64_t vector_cores();
+int64_t cube_cores();
+
+// A launch returns nothing, and leaves its status with the thread.
+void check_launch(const char* kernel);
+
+}  // namespace lowp::ascend
