@@ -2,9 +2,18 @@
 
 from lowp_ops import _ops, nn  # noqa: F401
 from lowp_ops._backends import available_backends, use_backend
+from lowp_ops._compress import compress_saved_tensors
 from lowp_ops._convert import convert, revert
+from lowp_ops._delayed import (
+    DelayedScaling,
+    load_scaling_state_dict,
+    scaling_state_dict,
+    update_scales,
+)
+from lowp_ops._diagnose import diagnose
 from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
-from lowp_ops._functional import linear
+from lowp_ops._functional import grouped_linear, linear
+from lowp_ops._preserve import preserve_fp32_parameters
 from lowp_ops._quantizer import HiFloat8Quantizer
 from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
 from lowp_ops._tensor import QuantizedTensor, hifloat8_matmul
@@ -14,15 +23,23 @@ __version__ = "0.1.0"
 __all__ = [
     "GRADIENT_FORMAT_MAX",
     "INPUT_WEIGHT_FORMAT_MAX",
+    "DelayedScaling",
     "HiFloat8LinearStrategy",
     "HiFloat8Quantizer",
     "LinearStrategy",
     "QuantizedTensor",
     "available_backends",
+    "compress_saved_tensors",
     "convert",
+    "diagnose",
+    "grouped_linear",
     "hifloat8_matmul",
     "linear",
+    "load_scaling_state_dict",
     "nn",
+    "preserve_fp32_parameters",
     "revert",
+    "scaling_state_dict",
+    "update_scales",
     "use_backend",
 ]

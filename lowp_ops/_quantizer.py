@@ -13,6 +13,11 @@ from lowp_ops._tensor import QuantizedTensor
 _check = Checks("HiFloat8Quantizer")
 
 
+def matrix_block(x: Tensor, block: list[int]) -> list[int]:
+    """The same block in each matrix of a stack."""
+    return [1] * (x.dim() - 2) + block
+
+
 @dataclasses.dataclass(frozen=True)
 class HiFloat8Quantizer:
     """Quantizes a matrix, or each matrix of a 3-D stack, scaling its amax to `fp8_max`.
@@ -42,12 +47,18 @@ class HiFloat8Quantizer:
             raise ValueError(f"HiFloat8Quantizer: x must be 2-D or 3-D, got shape {list(x.shape)}")
         if not (rowwise or colwise):
             raise ValueError("HiFloat8Quantizer: rowwise or colwise must be True, got neither")
+        return self._quantize_rows(x, rowwise, colwise, None)
+
+    def _quantize_rows(
+        self, x: Tensor, rowwise: bool, colwise: bool, valid_rows: Tensor | None
+    ) -> QuantizedTensor:
+        """Rows from `valid_rows` on enter no scale, and their codes are not to be read."""
         absent = (None, None)
         if self.granularity == "row":
-            row = self._buffers(x, [1, -1]) if rowwise else absent
-            column = self._buffers(x, [-1, 1]) if colwise else absent
+            row = self._buffers(x, [1, -1], valid_rows) if rowwise else absent
+            column = self._buffers(x, [-1, 1], valid_rows) if colwise else absent
         else:
-            shared = self._buffers(x, [-1, -1])
+            shared = self._buffers(x, [-1, -1], valid_rows)
             row, column = shared if rowwise else absent, shared if colwise else absent
         return QuantizedTensor(
             x.shape,
@@ -59,10 +70,13 @@ class HiFloat8Quantizer:
             col_scale=column[1],
         )
 
-    def _buffers(self, x: Tensor, matrix_block: list[int]) -> tuple[Tensor, Tensor | None]:
+    def _buffers(
+        self, x: Tensor, block: list[int], valid_rows: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         ops = torch.ops.lowp
         if self.granularity == "none":
             return ops.hifloat8_encode.default(x, rounding=self.rounding, saturate=False), None
-        block = [1] * (x.dim() - 2) + matrix_block
-        codes, scale = ops.hifloat8_quantize.default(x, self.fp8_max, block, rounding=self.rounding)
+        codes, scale = ops.hifloat8_quantize.default(
+            x, self.fp8_max, matrix_block(x, block), rounding=self.rounding, valid_rows=valid_rows
+        )
         return codes, scale

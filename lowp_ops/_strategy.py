@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._quantizer import HiFloat8Quantizer
-from lowp_ops._tensor import QuantizedTensor, hifloat8_matmul, matmul_with_bias
+from lowp_ops._tensor import QuantizedTensor, grouped_matmul_with_bias, hifloat8_matmul
 
 
 class LinearStrategy(abc.ABC):
@@ -25,7 +25,7 @@ class LinearStrategy(abc.ABC):
 
     @abc.abstractmethod
     def quantize_weight(self, tensor: Tensor, *, rowwise: bool, colwise: bool) -> QuantizedTensor:
-        """Quantizes the weight as it is stored."""
+        """Quantizes the weight as it is stored: a matrix, or a grouped layer's stack of them."""
 
     @abc.abstractmethod
     def quantize_grad_output(
@@ -43,6 +43,21 @@ class LinearStrategy(abc.ABC):
         output_dtype: torch.dtype,
     ) -> Tensor:
         """Multiplies two results of the other hooks."""
+
+    def grouped_matmul(
+        self,
+        left: QuantizedTensor,
+        right: QuantizedTensor,
+        *,
+        group_list: Tensor,
+        group_list_type: int,
+        layout: str,
+        output_dtype: torch.dtype,
+    ) -> Tensor:
+        """The products of `grouped_linear`, which needs this overridden whenever `matmul` is."""
+        return grouped_matmul_with_bias(
+            left, right, group_list, group_list_type, layout, output_dtype, None
+        )
 
 
 class HiFloat8LinearStrategy(LinearStrategy):
@@ -104,9 +119,6 @@ class HiFloat8LinearStrategy(LinearStrategy):
         return hifloat8_matmul(left, right, layout=layout, output_dtype=output_dtype)
 
 
-_OWN_MATMUL = HiFloat8LinearStrategy.matmul
-
-
 def _or_default(role: str, quantizer: HiFloat8Quantizer | None, target: float) -> HiFloat8Quantizer:
     if quantizer is None:
         return HiFloat8Quantizer(target)
@@ -129,18 +141,3 @@ def strategy_or_default(owner: str, strategy: LinearStrategy | None) -> LinearSt
     if not isinstance(strategy, LinearStrategy):
         raise TypeError(f"{owner}: strategy must be a LinearStrategy instance, got {strategy!r}")
     return strategy
-
-
-def matmul_and_add(
-    strategy: LinearStrategy,
-    left: QuantizedTensor,
-    right: QuantizedTensor,
-    layout: str,
-    output_dtype: torch.dtype,
-    bias: Tensor | None,
-) -> Tensor:
-    """The bias joins the kernel's float32 sums, unless that would bypass a user's `matmul`."""
-    if type(strategy).matmul is _OWN_MATMUL and "matmul" not in strategy.__dict__:
-        return matmul_with_bias(left, right, layout, output_dtype, bias)
-    out = strategy.matmul(left, right, layout=layout, output_dtype=output_dtype)
-    return out if bias is None else (out + bias).to(output_dtype)

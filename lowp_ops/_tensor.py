@@ -138,6 +138,23 @@ def matmul_with_bias(
     return out
 
 
+def grouped_matmul_with_bias(
+    left: QuantizedTensor,
+    right: QuantizedTensor,
+    group_list: Tensor,
+    group_list_type: int,
+    layout: str,
+    output_dtype: torch.dtype,
+    bias: Tensor | None,
+) -> Tensor:
+    a, a_scale = _form("left", left, layout[0] == "N", layout)
+    b, b_scale = _form("right", right, layout[1] == "T", layout)
+    out: Tensor = torch.ops.lowp.hifloat8_grouped_matmul.default(
+        a, b, group_list, a_scale, b_scale, layout, group_list_type, output_dtype, bias
+    )
+    return out
+
+
 def hifloat8_matmul(
     left: QuantizedTensor,
     right: QuantizedTensor,

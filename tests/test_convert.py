@@ -130,6 +130,9 @@ def test_what_would_not_run_in_hif8_is_always_skipped():
             "wide": nn.Linear(4, 4).double(),
             "encoder": nn.TransformerEncoderLayer(4, 2, 8),
             "custom": ReadsWeights(),
+            "convolution": nn.Conv2d(2, 2, 1),
+            "recurrent": nn.GRU(2, 2),
+            "table": nn.Embedding(4, 4),
         }
     )
     report = convert(model, include=["*"])
@@ -145,6 +148,8 @@ def test_what_would_not_run_in_hif8_is_always_skipped():
         "encoder.linear1": "TransformerEncoderLayer",
         "encoder.linear2": "TransformerEncoderLayer",
         "custom.read": "without calling it",
+        "convolution": "Conv2d is not a linear layer",
+        "recurrent": "weight_ih_l0",
     }
     assert report.skipped.keys() == expected.keys()
     assert all(words in report.skipped[name] for name, words in expected.items())
@@ -171,10 +176,8 @@ def test_routers_and_adapters_are_skipped_but_a_swiglu_gate_is_not():
     assert list(convert(model, include=["moe.gate", "lora_*"]).skipped) == ["switch.router"]
 
 
-MLP = "model.layers.0.mlp"
 SLOW_BLOOM = {"pretraining_tp": 2, "slow_but_exact": True}
 BLOOM_BYPASSES = ["transformer.h.0.self_attention.dense", "transformer.h.0.mlp.dense_4h_to_h"]
-MOE = {"num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}
 
 
 @pytest.mark.parametrize(
@@ -183,7 +186,6 @@ MOE = {"num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "he
         ("GPT2LMHeadModel", {}, ["lm_head"]),
         ("LlamaForCausalLM", {"intermediate_size": 8}, ["lm_head"]),
         ("DistilBertForSequenceClassification", {}, ["pre_classifier", "classifier"]),
-        ("Qwen3MoeForCausalLM", MOE, [f"{MLP}.experts", f"{MLP}.gate", "lm_head"]),
         ("BloomForCausalLM", {}, ["lm_head"]),
         ("BloomForCausalLM", SLOW_BLOOM, [*BLOOM_BYPASSES, "lm_head"]),
     ],

@@ -7,7 +7,7 @@ import lowp_ops
 from lowp_ops import HiFloat8LinearStrategy, LinearStrategy, QuantizedTensor, linear
 from lowp_ops.nn import HiFloat8Linear
 
-from oracle import FLOATS, assert_same_bits, assert_within_bound
+from oracle import FLOATS, assert_same_bits, assert_within_bound, exact, fake_quantize, quantize
 from probes import OpCalls
 from recipes import GRANULARITIES, factors, leaves, strategy_of
 
@@ -43,6 +43,20 @@ def test_autocast_sets_the_output_type_and_casts_no_operand(recipe, autocast_typ
     y.backward(dy)
     assert y.dtype == autocast_type
     check_products(recipe, x, weight, bias, y, dy)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_hybrid_rounding_of_gradients(dtype):
+    hybrid = lowp_ops.HiFloat8Quantizer(224.0, rounding="hybrid")
+    x, weight, _ = leaves(dtype=dtype)
+    y = linear(x, weight, strategy=HiFloat8LinearStrategy(grad_output_quantizer=hybrid))
+    dy = torch.randn_like(y)
+    y.backward(dy)
+    rounded = exact(*quantize(dy, 224.0, rounding="hybrid"))
+    assert not torch.equal(rounded, fake_quantize(dy, 224.0))
+    assert_same_bits(y, linear(x, weight))
+    assert_within_bound(x.grad, rounded, fake_quantize(weight))
+    assert_within_bound(weight.grad, rounded.t(), fake_quantize(x))
 
 
 @pytest.mark.parametrize("leading", [(), (2, 3), (2, 0, 3)])

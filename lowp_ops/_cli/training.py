@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from lowp_ops._cli.errors import CommandError
 from lowp_ops._cli.tasks import Task
+from lowp_ops._delayed import update_scales
 
 _HELD_OUT_BATCHES = 4
 
@@ -91,6 +92,7 @@ class Run:
         loss.backward()
         nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         self._optimizer.step()
+        update_scales(self._model)
         self._optimizer.zero_grad()
         self._schedule.step()
         self.step_seconds.append(time.perf_counter() - start)

@@ -6,21 +6,27 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from lowp_ops._convert import layers
 from lowp_ops._convert.report import ConversionReport
-from lowp_ops._convert.selection import Filter, converted_classes, select_layers
+from lowp_ops._convert.selection import DENSE_ONLY_ERRORS, Filter, select_layers, skip_reason
+from lowp_ops._delayed import DelayedScaling
 from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
+from lowp_ops._hooks import groups_obstacle
 from lowp_ops._ops.checks import Checks
 from lowp_ops._quantizer import HiFloat8Quantizer
 from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy, check_keep_weight
+from lowp_ops.nn import HiFloat8GroupedLinear
 
 Recipe = Callable[[str, nn.Module], LinearStrategy]
 
 _GRANULARITIES = {"tensorwise": "tensor", "rowwise": "row", "direct": "none"}
-RECIPES = tuple(_GRANULARITIES)
+RECIPES = (*_GRANULARITIES, "delayed")
 
 
 def _named_recipe(recipe: str) -> Recipe:
     Checks("convert").choice("recipe", recipe, RECIPES)
+    if recipe == "delayed":
+        return DelayedScaling()
     forward = HiFloat8Quantizer(INPUT_WEIGHT_FORMAT_MAX, _GRANULARITIES[recipe])
     gradient = HiFloat8Quantizer(GRADIENT_FORMAT_MAX, _GRANULARITIES[recipe])
     return lambda name, module: HiFloat8LinearStrategy(forward, forward, gradient)
@@ -40,6 +46,21 @@ def _strategy_for(
     return strategy
 
 
+def _strategies_for(
+    recipe: Recipe, name: str, layer: nn.Module, keep_weight: bool | None
+) -> dict[str, LinearStrategy] | str:
+    """A strategy for each of the layer's weights, or why the recipe cannot serve it."""
+    attributes = layers.strategy_attributes(layer).values()
+    try:
+        strategies = {each: _strategy_for(recipe, name, layer, keep_weight) for each in attributes}
+    except DENSE_ONLY_ERRORS as error:
+        if not layers.is_experts(layer):
+            raise
+        return f"recipe does not handle experts: it raised {error!r}"
+    obstacles = map(groups_obstacle, strategies.values()) if layers.is_grouped(layer) else ()
+    return next(filter(None, obstacles), None) or strategies
+
+
 def _check_model(owner: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{owner}: model must be a torch.nn.Module, got {type(model).__name__}")
@@ -53,47 +74,56 @@ def convert(
     include: Iterable[str] = (),
     keep_weight: bool | None = None,
 ) -> ConversionReport:
-    """Makes the model's `nn.Linear` and transformers `Conv1D` layers compute in HiF8, in place.
+    """Makes `nn.Linear`, and transformers' `Conv1D` and experts, compute in HiF8, in place.
 
-    `recipe` is "tensorwise", "rowwise", "direct" or `recipe(name, module) -> strategy`. Output
-    heads, routers and adapters are skipped unless a name pattern in `include` brings them back, and
-    `filter(name, module) -> bool` narrows the choice. On an error the model is left as it was.
+    `recipe` is "tensorwise", "rowwise", "direct", "delayed" or `recipe(name, module) -> strategy`.
+    Output heads, routers and adapters are skipped unless a name pattern in `include` brings them
+    back, and `filter(name, module) -> bool` narrows the choice. The report gives the reason for
+    each layer left out. On an error the model is left as it was.
     """
     _check_model("convert", model)
     check_keep_weight("convert", keep_weight)
     if isinstance(recipe, str):
         recipe = _named_recipe(recipe)
-    elif not callable(recipe):
+    elif not callable(recipe) or recipe is DelayedScaling:  # type: ignore[comparison-overlap]
         raise TypeError(
             f"convert: recipe must be a name or a function (name, module) -> strategy, "
             f"got {recipe!r}"
         )
-    layers, skipped = select_layers(model, filter, include)
-    strategies = [_strategy_for(recipe, name, layer, keep_weight) for name, layer in layers.items()]
+    chosen, skipped = select_layers(model, filter, include)
+    plan = {}
+    for name, layer in chosen.items():
+        strategies = _strategies_for(recipe, name, layer, keep_weight)
+        if isinstance(strategies, str):
+            skipped[name] = skip_reason(layer, strategies)
+        else:
+            plan[name] = strategies
 
-    # Changing the class keeps the module itself, and so its parameters, hooks, ties and aliases.
-    classes = converted_classes()
-    for layer, strategy in zip(layers.values(), strategies, strict=True):
-        layer.__class__ = classes.get(type(layer), type(layer))
-        layer.strategy = strategy  # type: ignore[assignment]
-    if not layers:
+    for name, strategies in plan.items():
+        layers.switch_on(chosen[name], strategies)
+    if not plan:
         warnings.warn("convert: no layer was converted; its report says why", stacklevel=2)
-    return ConversionReport(list(layers), skipped)
+    return ConversionReport(list(plan), skipped)
 
 
 def revert(model: nn.Module) -> None:
-    """Makes the model's HiF8 layers plain again, in place."""
+    """Makes the model's HiF8 layers plain again, in place, and warns of any with no plain form."""
     _check_model("revert", model)
-    plain_classes = {converted: plain for plain, converted in converted_classes().items()}
-    layers = {}
-    for name, module in model.named_modules():
-        if type(module) in plain_classes and "forward" not in vars(module):
-            layers[name] = module
-        elif isinstance(module, tuple(plain_classes)):
+    dense_classes = tuple(layers.converted_classes().values())
+    found = {name: each for name, each in model.named_modules() if layers.runs_in_hif8(each)}
+    for name, layer in found.items():
+        is_changed = type(layer) not in dense_classes or "forward" in vars(layer)
+        if isinstance(layer, dense_classes) and is_changed:
             raise ValueError(
-                f"revert: layer {name!r} ({type(module).__name__}) has been subclassed or had its "
+                f"revert: layer {name!r} ({type(layer).__name__}) has been subclassed or had its "
                 "forward replaced, so it would go on computing in HiF8; undo that first"
             )
-    for layer in layers.values():
-        layer.__class__ = plain_classes[type(layer)]
-        del layer.strategy
+    for layer in found.values():
+        if not isinstance(layer, HiFloat8GroupedLinear):
+            layers.switch_off(layer)
+    if left := [name for name, layer in found.items() if layers.runs_in_hif8(layer)]:
+        warnings.warn(
+            f"revert: {len(left)} grouped layers, such as {left[0]!r}, stay in HiF8, since they "
+            "were built or loaded that way and have no plain form to go back to",
+            stacklevel=2,
+        )

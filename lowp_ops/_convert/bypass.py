@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from torch import nn
 
@@ -54,7 +54,7 @@ def _uses(cls: type) -> tuple[set[_Path], set[_Path]]:
     return _own_paths(methods), _own_paths(node for each in methods for node in _operands(each))
 
 
-def is_bypassed(parent: nn.Module, name: str) -> bool:
+def is_bypassed(parent: nn.Module, name: str, weights: Container[str]) -> bool:
     """Whether the parent multiplies by the layer's weight, or reads it and never calls it."""
     if any(isinstance(parent, cls) and name in names for cls, names in _KNOWN.items()):
         return True
@@ -63,7 +63,9 @@ def is_bypassed(parent: nn.Module, name: str) -> bool:
 
     def reads_weight(paths: set[_Path]) -> bool:
         return any(
-            path[:2] == (name, "weight") and _DESCRIPTIVE.isdisjoint(path[2:]) for path in paths
+            path[0] == name and path[1] in weights and _DESCRIPTIVE.isdisjoint(path[2:])
+            for path in paths
+            if len(path) > 1
         )
 
     classes: list[type] = [cls for cls in type(parent).__mro__ if cls not in nn.Module.__mro__]

@@ -7,24 +7,25 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import ParametrizationList
 
 from lowp_ops._convert.bypass import is_bypassed
+from lowp_ops._convert.layers import (
+    converted_classes,
+    is_experts,
+    is_layer,
+    runs_in_hif8,
+    strategy_attributes,
+)
 from lowp_ops._format import FLOAT_DTYPES
-from lowp_ops.nn import HiFloat8Linear
+from lowp_ops.nn import HiFloat8GroupedLinear
 
 Filter = Callable[[str, nn.Module], bool]
 
 
-def converted_classes() -> dict[type[nn.Module], type[nn.Module]]:
-    """Each plain layer class, and the class that it becomes."""
-    classes: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: HiFloat8Linear}
-    if "transformers.pytorch_utils" in sys.modules:  # otherwise no model holds a Conv1D
-        from transformers.pytorch_utils import Conv1D
-
-        from lowp_ops.nn._conv1d import HiFloat8Conv1D
-
-        classes[Conv1D] = HiFloat8Conv1D
-    return classes
+# What a filter or recipe that was written for dense layers raises on experts.
+DENSE_ONLY_ERRORS = (AttributeError, LookupError)
 
 
 def _is_pretrained_model(module: nn.Module) -> bool:
@@ -76,31 +77,53 @@ def _roles(model: nn.Module) -> dict[nn.Module, str]:
 
 def _obstacle(model: nn.Module, layer: nn.Module, names: list[str]) -> str | None:
     """Why the layer would not really run in HiF8."""
+    weights = strategy_attributes(layer)
     for name in filter(None, names):
         parent_name, _, attribute = name.rpartition(".")
         parent = model.get_submodule(parent_name)
-        if is_bypassed(parent, attribute):
+        if is_bypassed(parent, attribute, weights):
             return f"its parent, {type(parent).__name__}, can use the weight without calling it"
     classes = converted_classes()
-    if type(layer) not in (*classes, *classes.values()):
+    known = (HiFloat8GroupedLinear, *classes, *classes.values())
+    if type(layer) not in known and not is_experts(layer):
         return f"{type(layer).__name__} is an unknown subclass, whose behaviour would be lost"
     if "forward" in vars(layer):
         return "its forward has been replaced, as by accelerate's hooks"
-    if layer.weight.dtype not in FLOAT_DTYPES:
-        return f"its weight is {layer.weight.dtype}, not float32, bfloat16 or float16"
+    for name in weights:
+        if (dtype := getattr(layer, name).dtype) not in FLOAT_DTYPES:
+            return f"its {name} is {dtype}, not float32, bfloat16 or float16"
     return None
 
 
 def _unsupported(name: str, module: nn.Module, role: str | None) -> str | None:
-    """Why a module that multiplies by large weights of its own is left alone."""
+    """Why a module that may multiply by weights of its own is left alone."""
     if isinstance(module, nn.MultiheadAttention):
         return "its input projections are not layers"
-    ranks = {parameter.dim() for parameter in module.parameters(recurse=False)}
-    if 3 in ranks and "expert" in f"{name} {type(module).__name__}".lower():
-        return "its experts are 3-D parameters, not layers"
-    if 2 in ranks and role == "router":
+    matrices = [
+        key
+        for key, parameter in module.named_parameters(recurse=False)
+        if is_lazy(parameter) or sum(size > 1 for size in parameter.shape) > 1
+    ]
+    if not matrices or isinstance(module, nn.Embedding | nn.EmbeddingBag | ParametrizationList):
+        return None
+    if role == "router":
         return "router, whose weight is a parameter and not a layer"
-    return None
+    if "expert" in f"{name} {type(module).__name__}".lower():
+        return "its experts are parameters, and it does not use transformers' experts interface"
+    return f"{type(module).__name__} is not a linear layer, and keeps {matrices[0]} to itself"
+
+
+def _filtered(filter: Filter, name: str, layer: nn.Module) -> str | None:
+    try:
+        return None if filter(name, layer) else "left out by filter"
+    except DENSE_ONLY_ERRORS as error:
+        if not is_experts(layer):
+            raise
+        return f"filter does not handle experts: it raised {error!r}"
+
+
+def skip_reason(layer: nn.Module, reason: str) -> str:
+    return f"{reason}; it keeps its earlier HiF8 strategy" if runs_in_hif8(layer) else reason
 
 
 def _matches(pattern: str, names: Iterable[str]) -> bool:
@@ -131,23 +154,21 @@ def select_layers(
         if not any(_matches(pattern, names) for names in aliases.values()):
             raise ValueError(f"convert: the include pattern {pattern!r} matches no module's name")
 
-    roles, classes = _roles(model), converted_classes()
+    roles = _roles(model)
     layers, skipped = {}, {}
     for module, names in aliases.items():
         name = names[0]
-        if not isinstance(module, tuple(classes)):
+        if not is_layer(module):
             if reason := _unsupported(name, module, roles.get(module)):
                 skipped[name] = reason
             continue
         reason = _obstacle(model, module, names)
         if not reason and module in roles and not any(_matches(p, names) for p in patterns):
             reason = f"{roles[module]} (name it in include to convert it)"
-        if not reason and filter is not None and not filter(name, module):
-            reason = "left out by filter"
-        if not reason:
-            layers[name] = module
-        elif isinstance(module, tuple(classes.values())):
-            skipped[name] = f"{reason}; it keeps its earlier HiF8 strategy"
+        if not reason and filter is not None:
+            reason = _filtered(filter, name, module)
+        if reason:
+            skipped[name] = skip_reason(module, reason)
         else:
-            skipped[name] = reason
+            layers[name] = module
     return layers, skipped

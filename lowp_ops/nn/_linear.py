@@ -12,6 +12,11 @@ def is_sharded(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def describe_strategy(strategy: LinearStrategy) -> str:
+    """For `extra_repr`. A strategy that is a module is printed anyway, as a child."""
+    return "" if isinstance(strategy, torch.nn.Module) else f", strategy={strategy!r}"
+
+
 class HiFloat8Linear(torch.nn.Linear):
     """`nn.Linear` with its three products in HiF8. Parameters and `state_dict` are unchanged."""
 
@@ -32,4 +37,4 @@ class HiFloat8Linear(torch.nn.Linear):
         return apply_linear(input, self.weight, self.bias, self.strategy, sharded=is_sharded(self))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, strategy={self.strategy!r}"
+        return super().extra_repr() + describe_strategy(self.strategy)

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from lowp_ops import convert, scaling_state_dict
 from lowp_ops._cli import demo, main
 from lowp_ops._cli.text import read_text
 
@@ -36,6 +37,13 @@ def test_it_trains_both_models_and_reports(capsys, tmp_path):
     plain_bytes, hif8_bytes = row(shown, "saved for backward (bytes)")
     assert 0 < hif8_bytes < plain_bytes
     assert (tmp_path / "lowp_demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_delayed_recipe_gets_its_updates(monkeypatch):
+    models = []
+    monkeypatch.setattr(demo, "convert", lambda *args: models.append(args[0]) or convert(*args))
+    assert main(["demo", "--steps", "2", "--recipe", "delayed"]) == 0
+    assert scaling_state_dict(models[0])["blocks.0.up.strategy.input_quantizer.steps"] == 2
 
 
 def test_it_stops_at_its_time_limit_and_says_so(capsys, monkeypatch):

@@ -1,0 +1,200 @@
+"""Delayed scaling: scales that come from earlier steps' largest magnitudes.
+
+Forward and backward only raise a running maximum, so running them again, as checkpointing does,
+changes nothing. The state is in buffers that are not persistent: they follow the model between
+devices, and stay out of its `state_dict`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
+from lowp_ops._preserve import preserve_fp32_parameters
+from lowp_ops._quantizer import HiFloat8Quantizer, matrix_block
+from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
+from lowp_ops._tensor import QuantizedTensor
+
+_BUFFERS = ("amax", "history", "scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class DelayedScaling:
+    """The "delayed" recipe, with options. Call `update_scales(model)` after each optimizer step.
+
+    Scaling is current for the first `warmup` steps. Then, and every `interval` steps after that,
+    each scale is set from the largest magnitude of the last `history` steps.
+    """
+
+    warmup: int = 5
+    interval: int = 10
+    history: int = 128
+
+    def __post_init__(self) -> None:
+        for name, least in (("warmup", 0), ("interval", 1), ("history", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or isinstance(value, bool):
+                raise TypeError(f"DelayedScaling: {name} must be an integer, got {value!r}")
+            if value < least:
+                raise ValueError(f"DelayedScaling: {name} must be {least} or more, got {value}")
+
+    def __call__(self, name: str, module: nn.Module) -> LinearStrategy:
+        """A strategy with fresh state, for one weight of `module`."""
+        weight = max(module.parameters(), key=Tensor.dim)
+        return _DelayedStrategy(self, weight).train(module.training)
+
+
+class _DelayedQuantizer(nn.Module):
+    """One scale for each matrix. A stored scale of 0 means none yet, and scaling is current."""
+
+    amax: Tensor  # since the last update
+    history: Tensor  # a ring, with one amax a step
+    scale: Tensor
+
+    def __init__(
+        self, recipe: DelayedScaling, target: float, stack: tuple[int, ...], device: torch.device
+    ) -> None:
+        super().__init__()
+        self.recipe, self.current, self.steps = recipe, HiFloat8Quantizer(target), 0
+        for name in _BUFFERS:
+            shape = (recipe.history, *stack, 1, 1) if name == "history" else (*stack, 1, 1)
+            zeros = torch.zeros(shape, dtype=torch.float32, device=device)
+            self.register_buffer(name, zeros, persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        module: nn.Module = super()._apply(preserve_fp32_parameters(self, fn, _BUFFERS), recurse)
+        return module
+
+    def move_to(self, device: torch.device) -> None:
+        """Loading with `assign=True` and offloading move a layer's weight, but not its state."""
+        with torch.inference_mode(False):
+            self.to_empty(device=device)
+
+    def quantize(self, x: Tensor, *, rowwise: bool, colwise: bool) -> QuantizedTensor:
+        return self._quantize_rows(x, rowwise, colwise, None)
+
+    def _quantize_rows(
+        self, x: Tensor, rowwise: bool, colwise: bool, valid_rows: Tensor | None
+    ) -> QuantizedTensor:
+        if x.shape[:-2] != self.scale.shape[:-2]:
+            raise ValueError(
+                f"DelayedScaling: this strategy has scales {list(self.scale.shape)}, which do not "
+                f"fit a tensor {list(x.shape)}; each layer needs a strategy of its own"
+            )
+        if x.device != self.scale.device and not x.is_meta:
+            self.move_to(x.device)
+        ops = torch.ops.lowp
+        amax = ops.hifloat8_amax.default(x, matrix_block(x, [-1, -1]), valid_rows=valid_rows)
+        if self.training:
+            self.amax.clamp_min_(amax.nan_to_num(0.0, 0.0))
+        scale = torch.where(self.scale > 0, self.scale, self._scale_for(amax))
+        codes = ops.hifloat8_encode.default(x, scale)
+        return QuantizedTensor(
+            x.shape,
+            x.dtype,
+            quantizer=self.current,
+            row_data=codes if rowwise else None,
+            row_scale=scale if rowwise else None,
+            col_data=codes if colwise else None,
+            col_scale=scale if colwise else None,
+        )
+
+    def _scale_for(self, amax: Tensor) -> Tensor:
+        """The op's own scale for each element, so that warm-up has the bits of "tensorwise"."""
+        quantize = torch.ops.lowp.hifloat8_quantize.default
+        scale: Tensor = quantize(amax, self.current.fp8_max, [1] * amax.dim())[1]
+        return scale
+
+    def update(self) -> None:
+        self.history[self.steps % self.recipe.history] = self.amax
+        self.amax.zero_()
+        self.steps += 1
+        since_warmup = self.steps - max(self.recipe.warmup, 1)
+        if since_warmup >= 0 and since_warmup % self.recipe.interval == 0:
+            largest = self.history.amax(0)
+            self.scale.copy_(torch.where(largest > 0, self._scale_for(largest), 0))
+
+
+class _DelayedStrategy(HiFloat8LinearStrategy, nn.Module):
+    """A module, so that its layer passes on `to`, `train` and `eval`."""
+
+    def __init__(self, recipe: DelayedScaling, weight: Tensor) -> None:
+        nn.Module.__init__(self)
+        self.recipe = recipe
+        for role, target, stack in (
+            ("input", INPUT_WEIGHT_FORMAT_MAX, ()),
+            ("weight", INPUT_WEIGHT_FORMAT_MAX, tuple(weight.shape[:-2])),
+            ("grad_output", GRADIENT_FORMAT_MAX, ()),
+        ):
+            quantizer = _DelayedQuantizer(recipe, target, stack, weight.device)
+            self.add_module(f"{role}_quantizer", quantizer)
+
+    def __repr__(self) -> str:
+        return f"{self.recipe!r}, keep_weight={self.keep_weight}"
+
+
+def _quantizers(owner: str, model: nn.Module) -> dict[str, _DelayedQuantizer]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{owner}: model must be a torch.nn.Module, got {type(model).__name__}")
+    return {
+        # torch.compile and checkpoint_wrapper add these to the names of what they wrap.
+        name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): module
+        for name, module in model.named_modules()
+        if isinstance(module, _DelayedQuantizer)
+    }
+
+
+def update_scales(model: nn.Module) -> None:
+    """Ends a step of delayed scaling. Under another recipe it does nothing."""
+    for quantizer in _quantizers("update_scales", model).values():
+        quantizer.update()
+
+
+def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of the state of delayed scaling, which `state_dict` leaves out, as plain tensors."""
+    state: dict[str, Tensor] = {}
+    for name, quantizer in _quantizers("scaling_state_dict", model).items():
+        state |= {f"{name}.{key}": getattr(quantizer, key).clone() for key in _BUFFERS}
+        state[f"{name}.steps"] = torch.tensor(quantizer.steps, device="cpu")
+    return state
+
+
+def _check_state(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    owner = "load_scaling_state_dict"
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{owner}: state must be a dict of tensors, got {type(state).__name__}")
+    for keys, problem in (
+        ([key for key in expected if key not in state], "state lacks {} of the model's entries"),
+        ([key for key in state if key not in expected], "the model lacks {} of state's entries"),
+    ):
+        if keys:
+            raise ValueError(
+                f"{owner}: {problem.format(len(keys))}, such as {keys[0]!r}; convert the same "
+                "layers with the delayed recipe first"
+            )
+    for key, value in state.items():
+        dtype, shape = expected[key].dtype, expected[key].shape
+        if not isinstance(value, Tensor) or value.dtype != dtype:
+            got = value.dtype if isinstance(value, Tensor) else type(value).__name__
+            raise TypeError(f"{owner}: {key!r} must be a {dtype} tensor, got {got}")
+        if value.shape != shape:
+            raise ValueError(
+                f"{owner}: {key!r} must have shape {list(shape)}, got {list(value.shape)}; the "
+                "history's length or the number of experts differs"
+            )
+        if value.is_meta or not (value.isfinite() & (value >= 0)).all():
+            raise ValueError(f"{owner}: {key!r} must hold finite values of 0 or more")
+
+
+def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Restores what `scaling_state_dict` gave. On an error the model is left as it was."""
+    quantizers = _quantizers("load_scaling_state_dict", model)
+    _check_state(state, scaling_state_dict(model))
+    for name, quantizer in quantizers.items():
+        if quantizer.scale.is_meta:
+            quantizer.move_to(state[f"{name}.scale"].device)
+        for key in _BUFFERS:
+            getattr(quantizer, key).copy_(state[f"{name}.{key}"].detach())
+        quantizer.steps = int(state[f"{name}.steps"])

@@ -1,0 +1,136 @@
+"""`diagnose`: what HiF8 does to each operand of each layer, on one batch."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from lowp_ops._convert import convert, layers, revert
+from lowp_ops._diagnose.measure import Watched
+from lowp_ops._diagnose.report import Diagnosis, row_of, worst_first
+from lowp_ops._diagnose.sandbox import backward, sandbox
+from lowp_ops._functional import DEFAULT_STRATEGY
+from lowp_ops.nn._linear import is_sharded
+
+_STAND_IN_LOSS = (
+    "The model returned no loss and there is no loss_fn, so the gradients are those of the "
+    "output's mean square."
+)
+
+
+def _check(model: object, loss_fn: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"diagnose: model must be a torch.nn.Module, got {type(model).__name__}")
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"diagnose: loss_fn must be a function of the output, got {loss_fn!r}")
+    for module in model.modules():
+        if is_sharded(module) or isinstance(module, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "diagnose: FSDP and DDP would keep the gradients; pass the model before it is "
+                "sharded, or DDP's module"
+            )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("diagnose: the model has parameters on the meta device, with no values")
+
+
+@contextlib.contextmanager
+def _shadowed(layer: nn.Module, attribute: str, value: object) -> Iterator[None]:
+    """Goes past `setattr`, so that a strategy that is a module stays the layer's child."""
+    previous = vars(layer).get(attribute)
+    vars(layer)[attribute] = value
+    try:
+        yield
+    finally:
+        del vars(layer)[attribute]
+        if previous is not None:
+            vars(layer)[attribute] = previous
+
+
+@contextlib.contextmanager
+def _watching(model: nn.Module, notes: list[str]) -> Iterator[dict[str, Watched]]:
+    """Wraps each strategy for the while, after converting a model that has none."""
+    with contextlib.ExitStack() as stack:
+        if not any(map(layers.runs_in_hif8, model.modules())):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "convert: no layer")
+                report = convert(model)
+            if not report.converted:
+                raise ValueError(f"diagnose: the model has no layer that can run in HiF8\n{report}")
+            stack.callback(revert, model)
+            notes.append('The model is not converted; this is what "tensorwise" would do.')
+        watched = {}
+        for name, layer in model.named_modules():
+            attributes = layers.strategy_attributes(layer) if layers.runs_in_hif8(layer) else {}
+            for weight, attribute in attributes.items():
+                label = name if weight == "weight" else f"{name}.{weight}".lstrip(".")
+                watched[label] = Watched(getattr(layer, attribute, DEFAULT_STRATEGY))
+                stack.enter_context(_shadowed(layer, attribute, watched[label]))
+        yield watched
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    def detached(inputs: Any) -> Any:
+        return _pytree.tree_map_only(Tensor, Tensor.detach, inputs)
+
+    if isinstance(batch, Mapping):
+        return model(**detached(dict(batch)))
+    if isinstance(batch, Tensor):
+        batch = (batch,)
+    if not isinstance(batch, tuple | list):
+        raise TypeError(
+            f"diagnose: batch must be a tensor, or a tuple or dict of the model's inputs, got "
+            f"{type(batch).__name__}"
+        )
+    return model(*detached(batch))
+
+
+def _default_loss(output: Any, notes: list[str]) -> Any:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is not None:
+        return loss
+    leaves = _pytree.tree_leaves(output)
+    first = next((each for each in leaves if isinstance(each, Tensor) and each.requires_grad), None)
+    if first is None or first.dim() == 0:
+        return first
+    warnings.warn(f"diagnose: {_STAND_IN_LOSS}", stacklevel=3)
+    notes.append(_STAND_IN_LOSS)
+    return first.float().square().mean()
+
+
+def diagnose(
+    model: nn.Module, batch: Any, loss_fn: Callable[[Any], Tensor] | None = None
+) -> Diagnosis:
+    """Runs one forward and backward pass, and measures the rounding of each layer's operands.
+
+    `batch` is a tensor, or a tuple or dict of the model's inputs. The loss is `loss_fn(output)`, or
+    else the model's own. No parameter, gradient, buffer or scaling state changes. The result prints
+    as a table, worst first, and has `rows` and `plot()`.
+    """
+    _check(model, loss_fn)
+    notes: list[str] = []
+    with sandbox(model), _watching(model, notes) as watched:
+        output = _call(model, batch)
+        loss = _default_loss(output, notes) if loss_fn is None else loss_fn(output)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            got = repr(loss) if not isinstance(loss, Tensor) or loss.numel() == 1 else loss.shape
+            raise ValueError(
+                "diagnose: the loss must be a one-element tensor that depends on the model's "
+                f"parameters, got {got}; pass a loss_fn(output) that gives one"
+            )
+        with torch.autocast(loss.device.type, enabled=False):
+            backward(loss)
+    rows = [
+        row_of(name, tensor, tally)
+        for name, strategy in watched.items()
+        for tensor, tally in strategy.tallies.items()
+    ]
+    if not rows:
+        raise ValueError("diagnose: no HiF8 layer of the model ran on this batch")
+    idle = [name for name, each in watched.items() if "gradient" not in each.tallies]
+    if idle:
+        notes.append(f"Did not run, or got no gradient: {', '.join(map(repr, idle))}.")
+    return Diagnosis(worst_first(rows), notes)

@@ -1,0 +1,70 @@
+"""`HiFloat8GroupedLinear`."""
+
+import torch
+from torch import Tensor, nn
+
+from lowp_ops._functional import apply_grouped_linear
+from lowp_ops._hooks import groups_obstacle
+from lowp_ops._strategy import LinearStrategy, strategy_or_default
+from lowp_ops.nn._linear import describe_strategy, is_sharded
+
+
+class HiFloat8GroupedLinear(nn.Module):
+    """`num_groups` linear layers in one weight [num_groups, out_features, in_features].
+
+    Call it as `(x, group_list, group_list_type=0)`, with the rows of x sorted by group.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        strategy: LinearStrategy | None = None,
+    ) -> None:
+        super().__init__()
+        shape = (num_groups, out_features, in_features)
+        if min(shape) < 0:
+            raise ValueError(
+                "HiFloat8GroupedLinear: num_groups, in_features and out_features must be 0 or "
+                f"more, got {num_groups}, {in_features} and {out_features}"
+            )
+        self.num_groups, self.out_features, self.in_features = shape
+        self.strategy = strategy_or_default("HiFloat8GroupedLinear", strategy)
+        if obstacle := groups_obstacle(self.strategy):
+            raise TypeError(f"HiFloat8GroupedLinear: {obstacle}")
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        biases = nn.Parameter(self.weight.new_empty(shape[:2])) if bias else None
+        self.register_parameter("bias", biases)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws each group from `nn.Linear`'s distribution."""
+        bound = self.in_features**-0.5 if self.in_features else 0.0
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, x: Tensor, group_list: Tensor, group_list_type: int = 0) -> Tensor:
+        return apply_grouped_linear(
+            x,
+            self.weight,
+            group_list,
+            self.bias,
+            self.strategy,
+            group_list_type=group_list_type,
+            sharded=is_sharded(self),
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_groups={self.num_groups}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, bias={self.bias is not None}"
+            f"{describe_strategy(self.strategy)}"
+        )

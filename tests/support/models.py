@@ -1,0 +1,33 @@
+"""Tiny transformers models with random weights."""
+
+import torch
+import transformers
+
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 64,
+}
+_TOP_2 = {"num_experts_per_tok": 2}
+FAMILIES = {
+    "Llama": {},
+    "Mixtral": _TOP_2 | {"num_local_experts": 4},
+    "Qwen3Moe": _TOP_2 | {"num_experts": 4, "moe_intermediate_size": 20},
+    "GptOss": _TOP_2 | {"num_local_experts": 4},
+    "Llama4": _TOP_2 | {"num_local_experts": 4, "intermediate_size_mlp": 24},
+}
+MOE_FAMILIES = ["Mixtral", "Qwen3Moe", "GptOss"]
+
+
+def causal_lm(family, **settings):
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    return model_class(model_class.config_class(**SIZES | FAMILIES[family] | settings))
+
+
+def token_batch(batch=2, length=9):
+    tokens = torch.randint(SIZES["vocab_size"], (batch, length))
+    return {"input_ids": tokens, "labels": tokens}
