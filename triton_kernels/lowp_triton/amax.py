@@ -16,6 +16,7 @@ from lowp_triton.blocks import (
     Padding,
     flat_grid,
     padding_of,
+    row_multiple,
     tail_piece,
     tile_origin,
     without_padding,
@@ -59,10 +60,12 @@ def amax_rows(
     valid_rows: tl.tensor,
     padded_rows: tl.tensor,
     row_size: tl.tensor,
+    ROW_MULTIPLE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
+    rows = rows // ROW_MULTIPLE * ROW_MULTIPLE
     first_row, first_column = tile_origin(columns, HEIGHT, WIDTH * STEPS)
     row, offsets = first_row + tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
     largest = tl.zeros((HEIGHT, WIDTH), tl.int32)
@@ -88,10 +91,12 @@ def amax_columns(
     valid_rows: tl.tensor,
     padded_rows: tl.tensor,
     row_size: tl.tensor,
+    ROW_MULTIPLE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
+    rows = rows // ROW_MULTIPLE * ROW_MULTIPLE
     band, first_column = tile_origin(columns, 1, WIDTH)
     bands = tl.cdiv(rows.to(tl.int64), HEIGHT * STEPS)
     matrix, first_row = band // bands, band % bands * (HEIGHT * STEPS)
@@ -117,8 +122,9 @@ def _reduce_middle(x: Tensor, padding: Padding, out: Tensor) -> None:
         strides = x.stride(0) if outer > 1 else 0, x.stride(1), x.stride(2)
         padding = padding._replace(row_size=padding.row_size // inner)
         amax_columns[(programs,)](
-            x, bits, length, inner, *strides, *padding, height, width, steps, num_warps=warps
-        )
+            x, bits, length, inner, *strides, *padding, row_multiple(length, x.stride(1)),
+            height, width, steps, num_warps=warps,
+        )  # fmt: skip
     elif outer == 1 and x.is_contiguous():
         block = tiles.FLAT_BLOCK * steps
         amax_flat[flat_grid(length, block)](
@@ -128,8 +134,9 @@ def _reduce_middle(x: Tensor, padding: Padding, out: Tensor) -> None:
         height, width, warps = tiles.matrix_tile(length, x.stride(1))
         programs = tiles.ceil_div(outer, height) * tiles.ceil_div(length, width * steps)
         amax_rows[(programs,)](
-            x, bits, outer, length, *x.stride()[:2], *padding, height, width, steps, num_warps=warps
-        )
+            x, bits, outer, length, *x.stride()[:2], *padding, row_multiple(outer, x.stride(0)),
+            height, width, steps, num_warps=warps,
+        )  # fmt: skip
 
 
 def amax(x: Tensor, valid_rows: Tensor | None, out: Tensor) -> None:

@@ -124,6 +124,12 @@ def load_scale(
     return value
 
 
+def row_multiple(rows: int, row_stride: int) -> int:
+    """Kernels are not specialised on their rows, which count tokens. But loads from a transposed
+    matrix run down the rows, and are wide only if the kernel knows that 16 divides them."""
+    return 16 if row_stride == 1 and rows % 16 == 0 else 1
+
+
 def matrix_grid(rows: int, columns: int, tile: tiles.Tile) -> tuple[int]:
     return (tiles.ceil_div(rows, tile.rows) * tiles.ceil_div(columns, tile.columns),)
 

@@ -50,9 +50,11 @@ def dequantize_matrix(
     scale_column_stride: tl.tensor,
     block_rows: tl.constexpr,
     block_columns: tl.constexpr,
+    ROW_MULTIPLE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    rows = rows // ROW_MULTIPLE * ROW_MULTIPLE
     first_row, first_column = tile_origin(out_columns, HEIGHT, WIDTH)
     row = first_row + tl.arange(0, HEIGHT)[:, None]
     column = first_column + tl.arange(0, WIDTH)[None, :]
@@ -91,6 +93,7 @@ def dequantize(codes: Tensor, scale: Tensor | None, out: Tensor) -> None:
         *codes.shape,
         *codes.stride(),
         *blocks.matrix_scale(codes, scale),
+        blocks.row_multiple(len(codes), codes.stride(0)),
         tile.rows,
         tile.columns,
         num_warps=tile.warps,

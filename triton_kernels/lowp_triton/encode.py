@@ -56,9 +56,11 @@ def encode_matrix(
     padded_rows: tl.tensor,
     row_size: tl.tensor,
     HYBRID: tl.constexpr,
+    ROW_MULTIPLE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    rows = rows // ROW_MULTIPLE * ROW_MULTIPLE
     first_row, first_column = tile_origin(columns, HEIGHT, WIDTH)
     offsets = tl.arange(0, WIDTH)[None, :]
     row, column = first_row + tl.arange(0, HEIGHT)[:, None], first_column + offsets
@@ -106,6 +108,7 @@ def encode(
         *blocks.matrix_scale(x, scale),
         *padding,
         hybrid,
+        blocks.row_multiple(len(x), x.stride(0)),
         tile.rows,
         tile.columns,
         num_warps=tile.warps,

@@ -11,10 +11,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lowp_triton import groups, tiles
-from lowp_triton.accumulate import dot, final_scale, step_scale
 from lowp_triton.chip import chip_of
 from lowp_triton.groups import planned_tile
-from lowp_triton.operands import Operand, Product, scale_step
+from lowp_triton.operands import ALIGNMENT, Operand, Product, scale_step
+from lowp_triton.scales import final_scale, load_line, step_scale
 
 
 @triton.jit
@@ -64,10 +64,16 @@ def _tile_position(
     return first + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["m", "k", "slices", "a_group_stride", "a_scale_k_stride"])
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+    return left, right
+
+
+@triton.jit(do_not_specialize=["m", "k", "slices", "a_scale_row_stride", "a_scale_k_stride"])
 def gemm(
     a: tl.tensor,
-    a_group_stride: tl.tensor,
+    a_term_stride: tl.tensor,
     a_stride: tl.tensor,
     b: tl.tensor,
     b_group_stride: tl.tensor,
@@ -95,6 +101,8 @@ def gemm(
     A_K_MAJOR: tl.constexpr,
     B_K_MAJOR: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    TERMS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -103,7 +111,7 @@ def gemm(
     down = tl.cast(tl.cdiv(m, M) if plan is None else tl.load(plan), tl.int32)
     across = tl.cast(tl.cdiv(n, N), tl.int32)
     count = down * across * slices
-    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=DESCRIPTORS):
+    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
         result = tl.cast(tile // (down * across), tl.int64)
         row_tile, column_tile = _tile_position(tile % (down * across), down, across)
         first_column = column_tile.to(tl.int64) * N
@@ -115,37 +123,45 @@ def gemm(
             start_k, end_k = 0, k
         else:
             start_k, end_k = tl.load(k_bounds + result), tl.load(k_bounds + result + 1)
-        row, column = first_row + tl.arange(0, M), first_column + tl.arange(0, N)
-        a_scales = (tl.minimum(row, m - 1) * a_scale_row_stride)[:, None]
-        b_scales = tl.minimum(column, n - 1) * b_scale_row_stride + group * b_scale_group_stride
-        b_scales = b_scales[None, :]
+        row = first_row + tl.arange(0, M)[:, None]
+        column = first_column + tl.arange(0, N)[None, :]
+        b_scales = None if b_scale is None else b_scale + group * b_scale_group_stride
 
         sums = tl.zeros((M, N), tl.float32)
-        for at in range(start_k, end_k, K):
+        for step in range(tl.cdiv(end_k - start_k, K) * TERMS):
+            at, term = start_k + step // TERMS * K, step % TERMS
             left = _load_tile(
-                a, 0, a_stride, 0, first_row, m, at, end_k, M, K, A_K_MAJOR, DESCRIPTORS
-            )
+                a, a_term_stride, a_stride, term, first_row, m, at, end_k,
+                M, K, A_K_MAJOR, DESCRIPTORS,
+            )  # fmt: skip
             right = _load_tile(
                 b, b_group_stride, b_stride, group, first_column, n, at, end_k,
                 N, K, B_K_MAJOR, DESCRIPTORS,
             ).trans()  # fmt: skip
             if a_scale_length is None and b_scale_length is None:
-                sums = dot(left, right, sums)
+                sums = tl.dot(left, right, sums, input_precision="ieee")
             else:
-                factor = step_scale(a_scale, a_scales, at, a_scale_k_stride, a_scale_length)
-                factor *= step_scale(b_scale, b_scales, at, b_scale_k_stride, b_scale_length)
-                sums += dot(left, right, tl.zeros_like(sums)) * factor
+                factor = step_scale(
+                    a_scale, row, m, a_scale_row_stride, at, a_scale_k_stride, a_scale_length
+                ) * step_scale(
+                    b_scales, column, n, b_scale_row_stride, at, b_scale_k_stride, b_scale_length
+                )
+                sums += tl.dot(left, right) * factor
 
-        sums *= final_scale(a_scale, a_scales, a_scale_length) * final_scale(
-            b_scale, b_scales, b_scale_length
-        )
-        if bias is not None:
-            offsets = group * bias_group_stride + column * bias_stride
-            sums += tl.load(bias + offsets, column < n, other=0.0).to(tl.float32)[None, :]
-        if k_bounds is not None:
-            sums = tl.where(end_k > start_k, sums, 0.0)  # whatever the scales hold
-        target = out + (result * m + row[:, None]) * out_stride + column[None, :]
-        tl.store(target, sums, (row[:, None] < end_row) & (column[None, :] < n))
+        # A quarter of the tile at a time, or its scales and addresses would spill.
+        row_factor = final_scale(a_scale, row, m, a_scale_row_stride, a_scale_length)
+        first_half, second_half = _halves(sums)
+        quarters = _halves(first_half) + _halves(second_half)
+        for quarter in tl.static_range(4):
+            some = first_column + quarter * (N // 4) + tl.arange(0, N // 4)[None, :]
+            column_factor = final_scale(b_scales, some, n, b_scale_row_stride, b_scale_length)
+            values = quarters[quarter] * (row_factor * column_factor)
+            if bias is not None:
+                values += load_line(bias + group * bias_group_stride, some, n, bias_stride)
+            if k_bounds is not None:
+                values = tl.where(end_k > start_k, values, 0.0)  # whatever the scales hold
+            target = out + (result * m + row) * out_stride + some
+            tl.store(target, values, (row < end_row) & (some < n))
 
 
 def _source(
@@ -172,8 +188,10 @@ def multiply(
     m, n, k = a.data.shape[1], *b.data.shape[1:]
     slices = len(out) if out.dim() == 3 else 1
     chip = chip_of(out.device)
-    widths = a.data.element_size(), b.data.element_size()
-    tile = tiles.gemm_tile(chip, slices * m, n, widths, scale_step(a, b))
+    step, aligned = scale_step(a, b), (n | out.stride(-2)) % ALIGNMENT == 0
+    tile = tiles.gemm_tile(chip, slices * m, n, b.data.element_size(), step, aligned)
+    if b.scale is not None and b.scale_length:
+        b = b._replace(scale=b.scale.mT.contiguous().mT)  # each step then loads adjacent scales
     plan = k_bounds = None
     down = tiles.ceil_div(m, tile.m)
     if group_list is not None and out.dim() == 3:
@@ -199,11 +217,15 @@ def multiply(
         *a_scale_rest,
         *b.scale_arguments(),
         *product.bias_arguments(),
-        *k_major,
-        descriptors,
-        tile.m,
-        tile.n,
-        tile.k,
+        A_K_MAJOR=k_major[0],
+        B_K_MAJOR=k_major[1],
+        DESCRIPTORS=descriptors,
+        # This fetches the next tile during the stores, and takes registers.
+        FLATTEN=descriptors and step is None,
+        TERMS=len(a.data),
+        M=tile.m,
+        N=tile.n,
+        K=tile.k,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lowp_triton import tiles
 from lowp_triton.dequantize import dequantize
+from lowp_triton.terms import three_terms
 
 ALIGNMENT = 16  # elements. With less, Triton gives up vector and asynchronous loads.
 
@@ -124,8 +125,16 @@ class Product(NamedTuple):
         return torch.float16 if self.a_type == torch.float16 else torch.bfloat16
 
     def float_a(self, k_major: bool) -> Operand:
-        dtype = self.a_type
-        return as_floats(self.a, k_major, dtype, scaled=dtype == torch.float32)
+        """[1, M, K], or the three terms of a float32 a that meets a 16-bit b."""
+        a, dtype = self.a, self.a_type
+        if dtype != torch.float32 or self.b_type == torch.float32:
+            return as_floats(a, k_major, dtype, scaled=dtype == torch.float32)
+        if a.data.dtype == torch.uint8:
+            a = as_floats(a, k_major, dtype, scaled=True)
+        matrix = a.data[0] if k_major else a.data[0].t()
+        columns = matrix.shape[1]
+        terms = three_terms(matrix, tiles.round_up(columns, ALIGNMENT))[..., :columns]
+        return Operand(terms if k_major else terms.mT, None)
 
     def bias_arguments(self) -> tuple[Tensor | None, int, int]:
         if self.bias is None:

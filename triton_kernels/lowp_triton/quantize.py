@@ -1,7 +1,7 @@
 """Finds the scales and encodes.
 
-Blocks that are rows, or runs within a row, stay in registers between the two steps and are read
-once. Larger blocks, and those across rows, take an amax pass first.
+Blocks that are rows, or runs within a row, are read from memory once: they stay in registers between
+the two steps, or in the cache if they are long. Other blocks take an amax pass first.
 """
 
 import torch
@@ -43,6 +43,39 @@ def quantize_rows(
     tl.store(scales + row, scale, row < rows)
     quotient = divide_by_own_scale(wide, scale[:, None])
     tl.store(codes + starts + column, code_of(quotient, tile, table, HYBRID), inside)
+
+
+@triton.jit(do_not_specialize=["padded_rows", "row_size"])
+def quantize_long_rows(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    target: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    valid_rows: tl.tensor,
+    padded_rows: tl.tensor,
+    row_size: tl.tensor,
+    HYBRID: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    x += row * row_stride
+    largest = tl.zeros((WIDTH,), tl.int32)
+    for start in range(0, columns, WIDTH):
+        column = start + offsets
+        part = tl.load(x + column, column < columns, other=0.0, eviction_policy="evict_last")
+        wide = without_padding(part, row * columns, column, valid_rows, padded_rows, row_size)
+        largest = tl.maximum(largest, magnitude_bits(wide))
+    scale = scale_for(tl.max(largest), target)
+    tl.store(scales + row, scale)
+    for start in range(0, columns, WIDTH):
+        column = start + offsets
+        part = tl.load(x + column, column < columns, other=0.0, eviction_policy="evict_first")
+        wide = without_padding(part, row * columns, column, valid_rows, padded_rows, row_size)
+        found = code_of(divide_by_own_scale(wide, scale), part, table, HYBRID)
+        tl.store(codes + row * columns + column, found, column < columns)
 
 
 @triton.jit(do_not_specialize=["count", "padded_rows", "row_size"])
@@ -88,15 +121,14 @@ def amax_to_scale(
     tl.store(scales + at, scale_for(magnitude_bits(largest), target), at < count)
 
 
-def _whole_rows(x: Tensor, scale: Tensor) -> tuple[Tensor, tiles.Tile] | None:
-    """x with a block to a row, if one program can hold a block."""
+def _as_whole_rows(x: Tensor, scale: Tensor) -> Tensor | None:
+    """x with a block to a row, if one program should take a whole block."""
     length = blocks.run_length(x.shape, scale.shape)
-    tile = None if length is None else tiles.whole_row_tile(length)
-    if length is None or tile is None or (x.dim() and x.stride(-1) != 1 and x.shape[-1] > 1):
+    if length is None or length > tiles.LONGEST_ROW or (x.dim() and length > x.shape[-1]):
+        return None  # a block of several rows follows the token count, and would pick many tiles
+    if length > 1 and x.stride(-1) != 1:
         return None
-    if scale.numel() == 1 and x.dim() > 1 and len(x) > 1:
-        return None  # the length follows the token count, and would pick tile after tile
-    return x.reshape(-1, length), tile
+    return x.reshape(-1, length)
 
 
 def quantize(
@@ -106,11 +138,16 @@ def quantize(
         scale.fill_(1)
         return
     table, padding = code_table(x, hybrid, saturate=True), blocks.padding_of(x, valid_rows)
-    if found := _whole_rows(x, scale):
-        rows, (height, width, warps) = found
-        quantize_rows[(tiles.ceil_div(len(rows), height),)](
+    rows = _as_whole_rows(x, scale)
+    if rows is not None and (tile := tiles.whole_row_tile(rows.shape[1])):
+        quantize_rows[(tiles.ceil_div(len(rows), tile.rows),)](
             rows, codes, scale, table, target, *rows.shape, rows.stride(0), *padding,
-            hybrid, height, width, num_warps=warps,
+            hybrid, tile.rows, tile.columns, num_warps=tile.warps,
+        )  # fmt: skip
+    elif rows is not None:
+        quantize_long_rows[(len(rows),)](
+            rows, codes, scale, table, target, rows.shape[1], rows.stride(0), *padding,
+            hybrid, tiles.LONG_ROW_TILE.columns, num_warps=tiles.LONG_ROW_TILE.warps,
         )  # fmt: skip
     elif blocks.is_flat(x, scale):
         largest = torch.empty_like(scale)

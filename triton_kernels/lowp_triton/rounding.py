@@ -57,11 +57,9 @@ def code_of(
     index = bits >> 19
     if HYBRID and source.dtype.primitive_bitwidth == 16:
         index |= (source.to(tl.uint16, bitcast=True).to(tl.uint32) & 1) << 13
-    elif HYBRID:
-        exponent = (bits >> 23 & 0xFF).to(tl.int32) - 127
-        # Two mantissa bits are kept up to 2^±7, one up to 2^±15, and at 2^-23 not the hidden one.
-        shift = 7 + (tl.abs(exponent) >> 3) + (exponent == -23).to(tl.int32)
-        dropped = (bits | 0x800000) >> shift.to(tl.uint32) & 0x3FFF
+    entry = tl.load(table + index)
+    if HYBRID and source.dtype.primitive_bitwidth == 32:
+        dropped = (bits | 0x800000) >> (entry & 31).to(tl.uint32) & 0x3FFF
         threshold = tl.where(bits & 0x3FFF == 0, 0x2000, bits & 0x3FFF)
-        index = tl.where(dropped >= threshold, index + (1 << 13), index)
-    return tl.load(table + index)
+        entry >>= tl.where(dropped >= threshold, 16, 8)
+    return entry.to(tl.uint8)

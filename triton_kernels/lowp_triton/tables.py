@@ -1,7 +1,9 @@
 """The look-up tables: a value for each code, and a code for each run of float32 patterns.
 
 A value has at most three mantissa bits, so the top 13 bits of a float32 decide its nearest code.
-Hybrid rounding needs one bit more, which picks between two such tables.
+Hybrid rounding of a 16-bit float has two such tables, picked by that float's lowest bit. For float32
+an entry has three bytes: the right shift that leaves the top 14 dropped bits lowest, the code when
+they stay below the threshold, and the code when they reach it.
 """
 
 import math
@@ -18,9 +20,7 @@ _INF_RANK = 127
 
 class Tables(NamedTuple):
     values: Tensor  # float32, by code
-    # By saturation and kind. "hybrid16" is split by the source's lowest bit, and "hybrid32" by
-    # whether the dropped bits reach the threshold.
-    codes: dict[tuple[bool, str], Tensor]
+    codes: dict[tuple[bool, str], Tensor]  # by saturation and kind of rounding
 
 
 def _magnitudes() -> dict[int, float]:
@@ -57,12 +57,15 @@ def _on_host() -> Tables:
         code = torch.where((starts < 0) & (rank > 0), codes[rank] | _SIGN, codes[rank])
         return torch.where(starts.isnan(), _NAN, code).to(torch.uint8)
 
-    thresholds = {"nearest": [0.5], "hybrid16": [0.25, 0.75], "hybrid32": [1.0, 0.0]}
-    tables = {
-        (saturate, kind): torch.cat([table(saturate, threshold) for threshold in halves])
-        for saturate in (False, True)
-        for kind, halves in thresholds.items()
-    }
+    # Two mantissa bits are kept up to 2^±7, one up to 2^±15, and at 2^-23 not the hidden one.
+    exponent = (starts.view(torch.int32) >> 23 & 0xFF) - 127
+    shift = 7 + (exponent.abs() >> 3) + (exponent == -23)
+    tables = {}
+    for saturate in (False, True):
+        tables[saturate, "nearest"] = table(saturate, 0.5)
+        tables[saturate, "hybrid16"] = torch.cat([table(saturate, 0.25), table(saturate, 0.75)])
+        down, up = table(saturate, 1.0).int(), table(saturate, 0.0).int()
+        tables[saturate, "hybrid32"] = shift | down << 8 | up << 16
     return Tables(values, tables)
 
 

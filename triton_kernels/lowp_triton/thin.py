@@ -1,8 +1,7 @@
 """Products with few rows, whose cost is reading the weight: its codes are decoded in the K loop.
 
-A program computes a transposed tile [N, M], since wgmma can take only its left operand from
-registers. Where the tiles would leave the chip idle, K is split: each part writes float32 sums of
-its own, and a second kernel adds them in a fixed order.
+Where the tiles would leave the chip idle, K is split: each part writes float32 sums of its own, and
+a second kernel adds them in a fixed order.
 """
 
 import torch
@@ -11,13 +10,24 @@ import triton.language as tl
 from torch import Tensor
 
 from lowp_triton import groups, tiles
-from lowp_triton.accumulate import dot, final_scale, step_scale
 from lowp_triton.chip import chip_of
 from lowp_triton.groups import planned_tile
 from lowp_triton.operands import Product, is_aligned, scale_step
+from lowp_triton.scales import final_scale, load_line, step_scale
 from lowp_triton.tables import value_table
 
 _SUM_BLOCK = 512
+
+
+@triton.jit
+def _decoded(codes: tl.tensor, values: tl.tensor, K_MAJOR: tl.constexpr) -> tl.tensor:
+    """`tl.gather` reads the table from shared memory, so the codes' loads stay asynchronous.
+
+    The tile is flattened in its order in memory, in which no code moves between threads.
+    """
+    stored = codes.trans() if K_MAJOR else codes
+    found = tl.gather(values, stored.reshape(stored.numel).to(tl.int32), 0).reshape(stored.shape)
+    return found.trans() if K_MAJOR else found
 
 
 @triton.jit(do_not_specialize=["m", "down", "a_scale_row_stride", "a_scale_k_stride"])
@@ -49,6 +59,9 @@ def thin(
     bias_group_stride: tl.tensor,
     bias_stride: tl.tensor,
     B_TYPE: tl.constexpr,
+    B_K_MAJOR: tl.constexpr,
+    SCALED_STEPS: tl.constexpr,
+    TERMS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -60,45 +73,47 @@ def thin(
         if row_tile >= tl.load(plan):
             return
         group, first_row, end_row = planned_tile(plan, row_tile)
-    row = first_row + tl.arange(0, M)
-    column = (tl.program_id(0) // down).to(tl.int64) * N + tl.arange(0, N)
-    a_scales = (tl.minimum(row, m - 1) * a_scale_row_stride)[None, :]
-    b_scales = tl.minimum(column, n - 1) * b_scale_row_stride + group * b_scale_group_stride
-    b_scales = b_scales[:, None]
-    row, column, depth = row[None, :], column[:, None], tl.arange(0, K)
+    row = first_row + tl.arange(0, M)[:, None]
+    column = (tl.program_id(0) // down).to(tl.int64) * N + tl.arange(0, N)[None, :]
+    b_scales = None if b_scale is None else b_scale + group * b_scale_group_stride
 
-    start_k = split * split_length
-    length = tl.minimum(split_length, k - start_k)
+    start_k, depth = split * split_length, tl.arange(0, K)
+    length = tl.minimum(split_length, k - start_k).to(tl.int32)
     padded_length = (length + 15) // 16 * 16  # a's rows are, and this keeps its loads wide
-    a += row * a_stride + start_k + depth[:, None]
-    b += group * b_group_stride + column * b_row_stride + (start_k + depth[None, :]) * b_k_stride
+    a += row * a_stride + start_k + depth[None, :]
+    b += group * b_group_stride + column * b_row_stride + (start_k + depth[:, None]) * b_k_stride
     values = tl.load(table + tl.arange(0, 256)).to(B_TYPE)
-    sums = tl.zeros((N, M), tl.float32)
+    sums = tl.zeros((M, N), tl.float32)
     tl.assume(length > 0)
     for done in range(0, length, K):
-        inputs = tl.load(a, (row < end_row) & (depth[:, None] < padded_length - done), other=0.0)
-        codes = tl.load(b, (column < n) & (depth[None, :] < length - done), other=0)
-        weights = tl.gather(values, codes.reshape(N * K).to(tl.int32), 0).reshape(N, K)
-        at = start_k + done
+        codes = tl.load(b, (column < n) & (depth[:, None] < length - done), other=0)
+        right, at = _decoded(codes, values, B_K_MAJOR), start_k + done
         if tl.float32 == B_TYPE:
-            each = tl.minimum(at + depth[None, :], k - 1)
-            scales = step_scale(b_scale, b_scales, each, b_scale_k_stride, b_scale_length)
-            sums = dot(weights * scales, inputs, sums)
-        elif a_scale_length is None and b_scale_length is None:
-            sums = dot(weights, inputs, sums)
-        else:
-            factor = step_scale(a_scale, a_scales, at, a_scale_k_stride, a_scale_length)
-            factor *= step_scale(b_scale, b_scales, at, b_scale_k_stride, b_scale_length)
-            sums += dot(weights, inputs, tl.zeros_like(sums)) * factor
+            each = tl.minimum(at + depth[:, None], k - 1)
+            right *= step_scale(
+                b_scales, column, n, b_scale_row_stride, each, b_scale_k_stride, b_scale_length
+            )
+        inside = (row < end_row) & (depth[None, :] < padded_length - done)
+        part = tl.zeros_like(sums) if SCALED_STEPS else sums
+        for term in tl.static_range(TERMS):
+            left = tl.load(a + term * m.to(tl.int64) * a_stride, inside, other=0.0)
+            part = tl.dot(left, right, part, input_precision="ieee")
+        if SCALED_STEPS:
+            factor = step_scale(
+                a_scale, row, m, a_scale_row_stride, at, a_scale_k_stride, a_scale_length
+            ) * step_scale(
+                b_scales, column, n, b_scale_row_stride, at, b_scale_k_stride, b_scale_length
+            )
+            part = sums + part * factor
+        sums = part
         a += K
         b += tl.cast(b_k_stride, tl.int64) * K
 
-    sums *= final_scale(a_scale, a_scales, a_scale_length) * final_scale(
-        b_scale, b_scales, b_scale_length
-    )
+    row_factor = final_scale(a_scale, row, m, a_scale_row_stride, a_scale_length)
+    sums *= row_factor * final_scale(b_scales, column, n, b_scale_row_stride, b_scale_length)
     if bias is not None:
-        offsets = group * bias_group_stride + column * bias_stride
-        sums += tl.load(bias + offsets, (column < n) & (split == 0), other=0.0).to(tl.float32)
+        biases = load_line(bias + group * bias_group_stride, column, n, bias_stride)
+        sums += tl.where(split == 0, biases, 0.0)
     tl.store(out + (split * m + row) * n + column, sums, (row < end_row) & (column < n))
 
 
@@ -122,8 +137,9 @@ def multiply(product: Product, group_list: Tensor | None = None, counts: bool = 
     (m, n), (group_count, _, k) = out.shape, b.data.shape
     chip = chip_of(out.device)
     aligned = is_aligned(b.data if b.k_major else b.data.mT)
-    rows = tiles.ceil_div(m, group_count)
-    tile = tiles.thin_tile(chip, rows, a.data.element_size(), scale_step(a, b), aligned)
+    # Room for twice the mean, since a group that needs a second tile is decoded again.
+    rows, step = min(m, 2 * tiles.ceil_div(m, group_count)), scale_step(a, b)
+    tile = tiles.thin_tile(chip, rows, len(a.data), step, aligned)
     down = groups.most_row_tiles(m, group_count, tile.m)
     programs = down * tiles.ceil_div(n, tile.n)
     split_length = tiles.split_length(chip, programs, k, tile)
@@ -149,10 +165,13 @@ def multiply(product: Product, group_list: Tensor | None = None, counts: bool = 
         *a_scale_rest,
         *b.scale_arguments(),
         *product.bias_arguments(),
-        _TYPES[product.b_type],
-        tile.m,
-        tile.n,
-        tile.k,
+        B_TYPE=_TYPES[product.b_type],
+        B_K_MAJOR=b.k_major,
+        SCALED_STEPS=step not in (None, 1),
+        TERMS=len(a.data),
+        M=tile.m,
+        N=tile.n,
+        K=tile.k,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

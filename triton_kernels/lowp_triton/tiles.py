@@ -1,6 +1,6 @@
 """Tile choice. Nothing is autotuned, so a new shape never runs trial kernels.
 
-A token count picks among at most four tiles for a product, and none for the codec.
+A token count picks among at most six tiles for a product, and none for the codec.
 """
 
 from typing import NamedTuple
@@ -41,8 +41,10 @@ WHOLE_ROW_TILES = (
     *(Tile(4096 >> shift, 1 << shift) for shift in range(4, 13)),
     Tile(1, 8192, 8),
     Tile(1, 16384, 16),
-    Tile(1, 32768, 16),
 )
+# A longer row is read twice by one program, and comes from the cache the second time.
+LONG_ROW_TILE = Tile(1, 8192, 8)
+LONGEST_ROW = 65536
 
 
 def matrix_tile(columns: int, column_stride: int) -> Tile:
@@ -64,7 +66,7 @@ FEW_ROWS = 256  # up to here, for each group, decoding in the K loop beats a pas
 PANEL = 16384  # rows of a dense operand that are decoded at once
 SCALE_STEPS = (128, 64, 32)  # lengths of K that can share a scale and still use tensor cores
 _SHORTEST_SPLIT = 512
-_PROGRAMS_PER_PROCESSOR = 2
+_WARPS_PER_PROCESSOR = 16  # as many as the shared memory of the thin kernel allows
 
 _ROOMY = 220 * 1024  # sm_90, sm_100
 _MIDDLING = 96 * 1024  # sm_80 to sm_89, sm_120. AMD's chips have 64 KB.
@@ -76,42 +78,45 @@ def _stages(chip: Chip, stage_bytes: int, most: int = 4) -> int:
     return max(2, min(most, (chip.shared_memory - 32 * 1024) // stage_bytes))
 
 
-def gemm_tile(chip: Chip, m: int, n: int, widths: tuple[int, int], step: int | None) -> ProductTile:
-    """For operands of `widths` bytes an element, whose scales change every `step` along K."""
-    if widths[1] == 4:
+def gemm_tile(
+    chip: Chip, m: int, n: int, width: int, step: int | None, aligned: bool
+) -> ProductTile:
+    """For operands of `width` bytes an element, whose scales change every `step` along K."""
+    if width == 4:
         return ProductTile(64, 64, 16, 4, 2)
-    if widths[0] == 4:
-        return ProductTile(128, 128, 32, 8, _stages(chip, 24 * 1024))
     if step:
         # Two sets of sums are live, which leaves no registers for a wider tile.
         depth = step if chip.shared_memory >= _ROOMY else min(step, 64)
         return ProductTile(128, 128, depth, 8, _stages(chip, 512 * depth))
     fills_chip = ceil_div(m, 128) * ceil_div(n, 256) > chip.processors // 2
-    if chip.shared_memory >= _ROOMY and fills_chip:
+    # Results that are stored one at a time need registers for their addresses.
+    if chip.shared_memory >= _ROOMY and fills_chip and aligned:
         return ProductTile(128, 256, 64, 8, 4)
     return ProductTile(128, 128, 64, 8, _stages(chip, 32 * 1024))
 
 
-def thin_tile(chip: Chip, rows: int, width: int, step: int | None, aligned: bool) -> ProductTile:
-    """For `rows` rows to a group, of `width` bytes an element. A step of 1 means float32 FMAs."""
+def thin_tile(chip: Chip, rows: int, terms: int, step: int | None, aligned: bool) -> ProductTile:
+    """For `rows` rows to a group, in `terms` 16-bit terms. A step of 1 means float32 FMAs."""
     if step == 1:
         return ProductTile(16, 64, 32, 4, 2)
     if rows <= 16:
         m, n, k, warps = 16, 64, 128, 4
-    elif rows <= 64 or width == 4 or step:
+    elif rows <= 64 or terms > 1 or step:
         m, n, k, warps = 64, 64, 64, 4
-    else:
+    elif rows <= 128 or chip.shared_memory < _ROOMY:
         m, n, k, warps = 128, 128, 64, 8
+    else:
+        m, n, k, warps = 256, 64, 64, 8
     # Bytes that are loaded one at a time each hold a register and an address.
     k = min(k, step or k, k if aligned else 32)
-    return ProductTile(m, n, k, warps, _stages(chip, k * (m * width + n)))
+    return ProductTile(m, n, k, warps, _stages(chip, k * (2 * terms * m + n)))
 
 
 def split_length(chip: Chip, programs: int, k: int, tile: ProductTile) -> int:
     """How much of K one program takes, so that few rows still keep the whole chip busy."""
-    wanted = _PROGRAMS_PER_PROCESSOR * chip.processors // programs
+    wanted = _WARPS_PER_PROCESSOR // tile.warps * chip.processors // programs
     splits = max(1, min(wanted, k // _SHORTEST_SPLIT))
-    return round_up(ceil_div(k, splits), tile.k)
+    return round_up(min(ceil_div(k, splits), 1 << 30), tile.k)  # the K loop counts in 32 bits
 
 
 def panel_length(size: int) -> int:

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from lowp_ops import _backends
+from lowp_ops._cli import main
+
+
+@pytest.fixture
+def small_cases(monkeypatch):
+    from lowp_ops import _check
+
+    cases_for = _check.cases_for
+    monkeypatch.setattr(
+        _check, "cases_for", lambda subject: [c for c in cases_for(subject) if not c.large]
+    )
+
+
+@pytest.mark.slow
+def test_the_cpu_backend_passes_every_case(capsys):
+    assert main(["check", "--device", "cpu"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    passed = [line for line in lines if line.endswith("  ok")]
+    assert lines[-1] == f"{len(passed)} of {len(passed)} cases passed."
+    ops = {"amax", "quantize", "encode", "dequantize", "matmul", "grouped_matmul"}
+    assert {line.split()[0] for line in passed} == ops
+
+
+def spoil(monkeypatch, op, change):
+    backend = _backends.load("cpu")
+    kernel = getattr(backend, op)
+
+    def spoiled(*arguments):
+        kernel(*arguments)
+        change(arguments[-1])
+
+    monkeypatch.setattr(backend, op, spoiled)
+
+
+def test_each_wrong_op_fails_with_its_first_element(small_cases, monkeypatch, capsys):
+    spoil(monkeypatch, "encode", lambda codes: codes.view(-1)[5:7].bitwise_xor_(1))
+    for op in ("amax", "quantize", "dequantize", "matmul", "grouped_matmul"):
+        spoil(monkeypatch, op, lambda out: out.view(-1)[-1:].fill_(-1234))
+    assert main(["check", "--backend", "cpu"]) == 1
+    shown, errors = capsys.readouterr()
+    assert "2 of 65536 codes differ; the first, at [5], is 0x01 instead of 0x00" in shown
+    assert "the first, at [269, 143], is -1232.0 instead of" in shown
+    assert "\n0 of " in shown
+    assert "cases failed on the 'cpu' backend" in errors
+
+
+def test_unwritten_output_and_exceptions_fail(small_cases, monkeypatch, capsys):
+    monkeypatch.setattr(_backends.load("cpu"), "amax", lambda *_: None)
+    spoil(monkeypatch, "matmul", lambda out: 1 / 0)
+    assert main(["check", "--backend", "cpu"]) == 1
+    shown = capsys.readouterr().out
+    assert "is nan instead of" in shown
+    assert "ZeroDivisionError: division by zero" in shown
+    assert shown.count("grouped_matmul") == shown.partition("grouped_matmul")[2].count("  ok") > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--device", "gpu"], "the device 'gpu' is not usable here"),
+        (["--device", "meta"], "the device 'meta' is not usable here"),
+        (["--device", "cuda:99"], "the device 'cuda:99' is not usable here"),
+        (["--device", "cpu", "--backend", "triton"], "'triton'"),
+    ],
+)
+def test_what_cannot_be_checked_is_an_error(arguments, words, capsys):
+    assert main(["check", *arguments]) == 1
+    shown, errors = capsys.readouterr()
+    assert not shown
+    assert words in errors
+
+
+def test_a_missing_backend_does_not_pass_on_its_stand_in(monkeypatch, capsys):
+    monkeypatch.setitem(_backends._TUNED, "cpu", "triton")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(_backends, "_default_name", _backends._default_name.__wrapped__)
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "torch finds no CUDA or ROCm device" in capsys.readouterr().err

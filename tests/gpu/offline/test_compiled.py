@@ -1,0 +1,130 @@
+"""The machine code of every kernel, compiled with no GPU."""
+
+import importlib
+import os
+import pkgutil
+import re
+
+import catalogue
+import pytest
+import triton
+from triton.runtime.jit import JITFunction
+
+import lowp_triton
+from lowp_triton import tiles
+
+import offline
+
+PRODUCTS = ("gemm", "thin")
+
+
+def test_the_version_that_was_asked_for():
+    expected = os.environ.get("LOWP_TEST_TRITON_VERSION")
+    assert triton.__version__ == expected if expected else triton.__version__ >= "3.6"
+
+
+def kernels():
+    """A kernel returns nothing, where a device function returns a value."""
+    names = (each.name for each in pkgutil.iter_modules(lowp_triton.__path__))
+    modules = (importlib.import_module(f"lowp_triton.{name}") for name in names)
+    functions = (value for module in modules for value in vars(module).values())
+    jitted = (each for each in functions if isinstance(each, JITFunction))
+    return {each.__name__ for each in jitted if each.fn.__annotations__["return"] is None}
+
+
+def every_launch(chip):
+    return [each for call in catalogue.EVERYTHING.values() for each in offline.launches(call, chip)]
+
+
+def test_the_catalogue_has_every_kernel_in_every_tile():
+    launched = every_launch("sm_90")
+    assert {each.name for each in launched} == kernels()
+
+    def tiles_of(name):
+        return {(*each.tile, *each.options.values()) for each in launched if each.name == name}
+
+    for name in ("amax_rows", "encode_matrix", "dequantize_matrix", "split_terms"):
+        assert tiles_of(name) == {*tiles.MATRIX_TILES, tiles.SQUARE_TILE}
+    assert tiles_of("quantize_rows") == set(tiles.WHOLE_ROW_TILES)
+    products = {(name, tile) for name in PRODUCTS for tile in tiles_of(name)}
+    assert products == catalogue.product_tiles(offline.CHIPS["sm_90"].chip)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalogue.EVERYTHING)
+def test_on_sm_90(name):
+    for launch in offline.launches(catalogue.EVERYTHING[name]):
+        binary, where = launch.compile(), (launch.name, launch.tile)
+        assert binary.shared_memory <= offline.CHIPS["sm_90"].shared_memory, where
+        assert binary.spilled_bytes == 0, where
+        # Approximate division, flushed subnormals and tf32 would each change bits.
+        assert not re.search(r"div\.(full|approx)|\.ftz|tf32", binary.asm["ptx"]), where
+        if launch.name in PRODUCTS:
+            assert not re.search("C7515|serializ", binary.ptxas_notes), where
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalogue.LARGE_PRODUCTS | catalogue.SCALED_PRODUCTS)
+def test_large_products_pipeline_wgmma(name):
+    launch = offline.launches(catalogue.EVERYTHING[name]).pop()
+    loop = launch.compile().main_loop()
+    fetch = "UTMALDG" if launch.arguments["DESCRIPTORS"] else r"LDGSTS.*\.128"
+    assert any(re.match(fetch, each.opcode) for each in loop)
+    assert sum(each.opcode.startswith("HGMMA") for each in loop) == launch.arguments["K"] // 16
+    if name in catalogue.LARGE_PRODUCTS:  # a scaled step has to wait for its sums
+        assert not any("gsb0, 0x0" in each.operands for each in loop), "waits for every wgmma"
+
+
+@pytest.mark.parametrize(("chip", "expected"), {"sm_80": 0, "sm_90": 1, "sm_100": 1}.items())
+def test_descriptors_are_used_from_sm_90_on(chip, expected):
+    calls = catalogue.call(catalogue.matmul, 999, 999, 999)
+    assert offline.launches(calls, chip).pop().arguments["DESCRIPTORS"] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 64, 128, 256])
+@pytest.mark.parametrize("layout", ["NT", "NN"])
+def test_few_rows_fetch_their_codes_asynchronously(m, layout):
+    launched = offline.launches(catalogue.call(catalogue.matmul, m, 8192, 8192, layout))
+    [launch] = (each for each in launched if each.name == "thin")
+    loop = offline.opcodes(launch.compile().main_loop())
+    assert {code for code in loop if re.match(r"LDG(\.|STS)", code)} == {"LDGSTS.E.BYPASS.128"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalogue.ALIGNED_CODEC)
+def test_the_codec_moves_128_bits_at_a_time(name):
+    for launch in offline.launches(catalogue.EVERYTHING[name]):
+        if launch.name == "amax_to_scale":
+            continue
+        codes = offline.opcodes(launch.compile().instructions)
+        per_thread = launch.elements_per_thread
+        for access, roles in (("LDG", ("x", "codes")), ("STG", ("out", "codes"))):
+            if access == "STG" and launch.name.startswith("amax"):
+                continue
+            data = next(launch.arguments[role] for role in roles if role in launch.arguments)
+            wide = sum(count for code, count in codes.items() if re.match(rf"{access}.*128", code))
+            assert 16 * wide >= per_thread * data.element_size(), (launch.name, access)
+
+
+def sample(chip):
+    """The first launch of each kernel, and of each tile of a product."""
+    first = {}
+    for each in every_launch(chip):
+        tile = (each.tile, *each.options.values()) if each.name in PRODUCTS else None
+        first.setdefault((each.name, tile, each.arguments.get("k_bounds") is None), each)
+    return list(first.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", sorted(kernels()))
+@pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_100", "gfx942"])
+def test_on_other_chips(chip, kernel):
+    launched = [each for each in sample(chip) if each.name == kernel]
+    assert launched
+    for launch in launched:
+        binary = launch.compile()
+        assert binary.shared_memory <= offline.CHIPS[chip].shared_memory, launch.tile
+    if kernel == "gemm":
+        instruction = {"sm_100": "tcgen05.mma", "gfx942": "v_mfma"}.get(chip, "mma.sync")
+        assert instruction in launched[0].compile().asm["amdgcn" if chip == "gfx942" else "ptx"]

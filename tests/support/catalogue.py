@@ -1,0 +1,205 @@
+"""Calls that between them launch every Triton kernel in every tile, on tensors with no memory."""
+
+import functools
+import itertools
+
+import torch
+from torch import bfloat16, float16, float32, int32, int64, uint8
+
+import lowp_triton
+from lowp_triton import tiles
+
+
+def meta(*shape, dtype=uint8):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _scale(shape):
+    return None if shape is None else meta(*shape, dtype=float32)
+
+
+def _input(shape, dtype, transposed):
+    return meta(*shape[::-1], dtype=dtype).t() if transposed else meta(*shape, dtype=dtype)
+
+
+def amax(shape, scale, dtype=bfloat16, padded=False, transposed=False):
+    valid_rows = meta(1, dtype=int64) if padded else None
+    lowp_triton.amax(_input(shape, dtype, transposed), valid_rows, _scale(scale))
+
+
+def quantize(shape, scale, dtype=bfloat16, hybrid=False, padded=False, transposed=False):
+    x, valid_rows = _input(shape, dtype, transposed), meta(1, dtype=int64) if padded else None
+    lowp_triton.quantize(x, 15.0, hybrid, valid_rows, meta(*shape), _scale(scale))
+
+
+def encode(shape, scale, dtype=bfloat16, hybrid=False, transposed=False):
+    lowp_triton.encode(_input(shape, dtype, transposed), _scale(scale), hybrid, True, meta(*shape))
+
+
+def dequantize(shape, scale, dtype=bfloat16, transposed=False):
+    out = meta(*shape, dtype=dtype)
+    lowp_triton.dequantize(_input(shape, uint8, transposed), _scale(scale), out)
+
+
+def _scale_of(kind, rows, k):
+    """`kind` is None, "tensor", "row", or the length of a group along K."""
+    if kind in (None, "tensor", "row"):
+        return {None: None, "tensor": (1, 1), "row": (rows, 1)}[kind]
+    return rows, k // kind
+
+
+def matmul(m, n, k, layout="NT", a=uint8, scales=("row", "row"), out=bfloat16, bias=True):
+    def stored(shape, k_last):
+        return shape if shape is None or k_last else shape[::-1]
+
+    a_k_last, b_k_last = layout[0] == "N", layout[1] == "T"
+    lowp_triton.matmul(
+        meta(*stored((m, k), a_k_last), dtype=a),
+        meta(*stored((n, k), b_k_last)),
+        _scale(stored(_scale_of(scales[0] if a == uint8 else None, m, k), a_k_last)),
+        _scale(stored(_scale_of(scales[1], n, k), b_k_last)),
+        meta(n, dtype=bfloat16) if bias else None,
+        layout,
+        meta(m, n, dtype=out),
+    )
+
+
+def grouped(m, n, k, groups, layout="NT", a=uint8, scales=("row", "row"), counts=True):
+    """In layout TN, m counts the tokens, and `scales` may be 1 for a scale for each of them."""
+    group_list = meta(groups, dtype=int64 if counts else int32)
+    if layout == "TN":
+        a_scale, b_scale = (
+            _scale_of(kind, size, m)[::-1] for kind, size in zip(scales, (n, k), strict=True)
+        )
+        operands = meta(m, n), meta(m, k), _scale(a_scale), _scale(b_scale), None
+        out = meta(groups, n, k, dtype=bfloat16)
+    else:
+        order = slice(None, None, 1 if layout == "NT" else -1)
+        operands = (
+            meta(m, k, dtype=a),
+            meta(groups, *(n, k)[order]),
+            _scale(_scale_of(scales[0] if a == uint8 else None, m, k)),
+            _scale((groups, *_scale_of(scales[1], n, k)[order])),
+            meta(groups, n, dtype=bfloat16),
+        )
+        out = meta(m, n, dtype=bfloat16)
+    lowp_triton.grouped_matmul(*operands, layout, group_list, counts, out)
+
+
+def _named(calls):
+    def name(call):
+        parts = [*map(str, call.args), *(f"{key}={value}" for key, value in call.keywords.items())]
+        return f"{call.func.__name__}({','.join(parts)})".replace("torch.", "").replace(" ", "")
+
+    return {name(call): call for call in calls}
+
+
+call = functools.partial
+SQUARE, TOKENS, L = (4096, 4096), 1 << 16, 8192
+HEAVIEST = {"dtype": float32, "hybrid": True}  # needs the most registers
+
+
+def _aligned_codec():
+    for dtype in (bfloat16, float16, float32):
+        yield call(dequantize, SQUARE, (1, 1), dtype)
+        for hybrid in (False, True):
+            yield call(quantize, SQUARE, (1, 1), dtype, hybrid, padded=hybrid)
+            yield call(encode, SQUARE, None if hybrid else (1, 1), dtype, hybrid)
+    for width in [*(tile.columns for tile in tiles.WHOLE_ROW_TILES), tiles.LONGEST_ROW]:
+        yield call(quantize, (TOKENS, width), (TOKENS, 1))
+        yield call(quantize, (TOKENS, width), (TOKENS, 1), padded=True, **HEAVIEST)
+    for tile in tiles.MATRIX_TILES:
+        shape = TOKENS, tile.columns
+        yield call(amax, shape, (TOKENS, 1), padded=True)
+        yield call(quantize, shape, (1, tile.columns))
+        yield call(encode, shape, (TOKENS, 1), **HEAVIEST)
+        yield call(dequantize, shape, (TOKENS, 1))
+    yield call(quantize, (8, 1024, 4096), (8, 1, 1))
+    yield call(quantize, SQUARE, (32, 32))
+    yield call(dequantize, SQUARE, (32, 32), float32)
+    yield call(quantize, SQUARE, (4096, 1), transposed=True)
+    yield call(amax, SQUARE, (1, 4096), transposed=True)
+    yield call(dequantize, SQUARE, None, transposed=True)
+
+
+def _unaligned_codec():
+    for width in (4095, 16383, 40001):
+        yield call(quantize, (TOKENS, width), (TOKENS, 1), padded=True, **HEAVIEST)
+    yield call(quantize, (4097, 4095), (1, 4095), padded=True, **HEAVIEST)
+    yield call(dequantize, (4097, 4095), (17, 65), float32)
+    yield call(quantize, (1 << 20, 1 << 12), (1, 1))  # sizes that need 64 bits
+    yield call(dequantize, (3, 1 << 31), (3, 1))
+
+
+def _large_products():
+    for layout in ("NT", "NN", "TN", "TT"):
+        yield call(matmul, L, L, L, layout)
+        yield call(matmul, 512, 2048, L, layout, scales=("tensor", "tensor"), bias=False)
+    for layout in ("NT", "NN", "TN"):
+        yield call(matmul, L, L, L, layout, scales=("tensor", "tensor"), out=float32, bias=False)
+        yield call(matmul, 4097, 4097, 4097, layout)
+        yield call(grouped, TOKENS, 4096, 4096, 8, layout, counts=layout != "NN")
+        yield call(grouped, TOKENS, 4099, 4099, 8, layout, counts=False)
+    yield call(matmul, L, L, L, a=float16, out=float16)
+    yield call(matmul, L, L, L, a=float32, out=float32)
+    yield call(grouped, TOKENS, 4096, 4096, 8, "TN", scales=(1, "tensor"))
+    yield call(matmul, 300, 256, 1 << 30, scales=(None, None))  # too long for descriptors
+
+
+def _scaled_products():
+    for length in tiles.SCALE_STEPS:
+        yield call(matmul, L, L, L, a=bfloat16, scales=(None, length))
+        yield call(matmul, L, L + 1, L, "NN", scales=(length, length))
+        yield call(grouped, TOKENS, 4096, 4096, 8, a=float32, scales=(None, length))
+
+
+def _thin_products():
+    for m in (1, 64, 128, 256):
+        yield call(matmul, m, L, L, scales=("tensor", "tensor"))
+        yield call(matmul, m, 1 << 17, L, "NN", a=float16, out=float16)
+        yield call(matmul, m, L + 1, L + 1)
+        yield call(grouped, 32 * m, 4096, 4096, 64)
+    for m, length in itertools.product((1, 64), tiles.SCALE_STEPS):
+        yield call(matmul, m, L, L, a=bfloat16, scales=(None, length))
+        yield call(grouped, 4 * m, 4096, 4096, 8, "NN", scales=(length, length))
+        yield call(matmul, m, L, L, a=float32, scales=(None, length), out=float32)
+    for m in (1, 64):
+        yield call(matmul, m, L, L, a=float32, out=float32)
+        yield call(matmul, m, L + 1, L + 1, "NN", a=float32, out=float32)
+    for tile in tiles.MATRIX_TILES:  # the tiles that split a float32 `a`
+        yield call(matmul, 2, 64, tile.columns, a=float32, out=float32)
+
+
+def _float32_products():
+    for m in (1, L):
+        yield call(matmul, m, L, L, scales=(8, 8))
+    yield call(grouped, TOKENS, 4096, 4096, 8, "TN", scales=(1, 1))
+
+
+ALIGNED_CODEC = _named(_aligned_codec())
+LARGE_PRODUCTS = _named(_large_products())
+SCALED_PRODUCTS = _named(_scaled_products())
+THIN_PRODUCTS = _named(_thin_products())
+EVERYTHING = {
+    **ALIGNED_CODEC,
+    **_named(_unaligned_codec()),
+    **LARGE_PRODUCTS,
+    **SCALED_PRODUCTS,
+    **THIN_PRODUCTS,
+    **_named(_float32_products()),
+}
+
+
+def product_tiles(chip):
+    """Every tile that the two choosers can return, as (kernel, tile)."""
+    sizes, flags = [1 << shift for shift in range(18)], (False, True)
+    steps = (None, *tiles.SCALE_STEPS)
+    many = {
+        ("gemm", tiles.gemm_tile(chip, m, 4096, width, step, aligned))
+        for m, width, step, aligned in itertools.product(sizes, (2, 4), steps, flags)
+    }
+    few = {
+        ("thin", tiles.thin_tile(chip, rows, terms, step, aligned))
+        for rows, terms, step, aligned in itertools.product(sizes, (1, 3), (*steps, 1), flags)
+    }
+    return many | few

@@ -1,0 +1,111 @@
+"""Watches the interpreted Triton backend, as a GPU's sanitizer would and more.
+
+An op fails if its result does not come from a Triton kernel, or if a kernel leaves its tensors.
+A masked load with no `other` gives poison, since it is undefined on a GPU.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lowp_ops import _backends
+
+# How many results each function of a backend fills.
+_OPS = {"amax": 1, "quantize": 2, "encode": 1, "dequantize": 1, "matmul": 1, "grouped_matmul": 1}
+
+
+def _span(tensor):
+    """From its first element to the end of its storage: decoded rows are read to their padding."""
+    storage = tensor.untyped_storage()
+    return tensor.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+class Watchdog:
+    def __init__(self):
+        self.launches = []
+        self.read = []  # (lowest, highest) address of each load
+        self._spans, self._written, self._patched = [], set(), set()
+
+    def _launch(self, original, executor, *args, **kwargs):
+        values = (each.base if isinstance(each, TensorDescriptor) else each for each in args)
+        self._spans = [_span(each) for each in values if isinstance(each, torch.Tensor)]
+        self.launches.append(executor.fn.__name__)
+        self._patched = set()
+        original(executor, *args, **kwargs)
+
+    def _patch(self, original, function):
+        """Saves time: the interpreter patches the language anew at each device function call."""
+        package = function.__module__.partition(".")[0]
+        if package not in self._patched:
+            self._patched.add(package)
+            return original(function)
+
+    def _touched(self, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if addresses.size == 0:
+            return None
+        low, high = int(addresses.min()), int(addresses.max())
+        inside = any(start <= low and high < end for start, end in self._spans)
+        assert inside, f"{self.launches[-1]} leaves its tensors"
+        return low, high
+
+    def _load(self, original, builder, pointers, mask, other, *rest):
+        if touched := self._touched(pointers, mask):
+            self.read.append(touched)
+        loaded = original(builder, pointers, mask, other, *rest)
+        if other is None and not mask.data.all():
+            loaded.data.view(f"i{loaded.data.itemsize}")[~mask.data] = -1
+        return loaded
+
+    def _store(self, original, builder, pointers, value, mask, *rest):
+        if touched := self._touched(pointers, mask):
+            self._written.add(touched[0])
+        return original(builder, pointers, value, mask, *rest)
+
+    def _atomic(self, original, builder, operation, pointers, value, mask, *rest):
+        if touched := self._touched(pointers, mask):
+            self._written.add(touched[0])
+        return original(builder, operation, pointers, value, mask, *rest)
+
+    def _op(self, original, name, *args):
+        self._written, self.read = set(), []
+        original(*args)
+        results = args[-_OPS[name] :]
+        # With nothing to read, torch may fill the result with a constant.
+        if name == "grouped_matmul":
+            has_work = len(args[0].a) and len(args[1])
+        else:
+            has_work = name == "matmul" or args[0].numel()
+        for start, end in (_span(each) for each in results if has_work and each.numel()):
+            by_a_kernel = any(start <= address < end for address in self._written)
+            assert by_a_kernel, f"no Triton kernel wrote the result of {name}"
+
+
+@contextlib.contextmanager
+def watching():
+    dog, backend = Watchdog(), _backends.load("triton")
+    with contextlib.ExitStack() as stack:
+
+        def wrap(owner, name, wrapper, *first):
+            bound = functools.partial(wrapper, getattr(owner, name), *first)
+            stack.enter_context(mock.patch.object(owner, name, lambda *a, **k: bound(*a, **k)))
+
+        wrap(GridExecutor, "__call__", dog._launch)
+        wrap(interpreter, "_patch_lang", dog._patch)
+        wrap(InterpreterBuilder, "create_masked_load", dog._load)
+        wrap(InterpreterBuilder, "create_masked_store", dog._store)
+        wrap(InterpreterBuilder, "create_atomic_rmw", dog._atomic)
+        for name in _OPS:
+            wrap(backend, name, dog._op, name)
+        # Its overflow checks triple the time, and only a debug build would act on them.
+        builder = interpreter.interpreter_builder
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        stack.enter_context(mock.patch.object(builder, "options", options))
+        yield dog
