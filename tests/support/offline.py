@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from lowp_triton.chip import chip_of
+from lowp_triton.chip import _real_chip, chip_behind
 
 NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
@@ -34,8 +33,7 @@ class Driver(NamedTuple):
 
     @property
     def chip(self):
-        with _driven(self):
-            return chip_of(torch.device("meta"))
+        return chip_behind(self, 0)
 
     @property
     def utils(self):
@@ -100,10 +98,10 @@ class Launch(NamedTuple):
 @contextlib.contextmanager
 def _driven(driver):
     assert not triton.knobs.runtime.interpret, "compiling needs a process without TRITON_INTERPRET"
-    chip_of.cache_clear()
+    _real_chip.cache_clear()
     with mock.patch.object(triton.runtime.driver, "_active", driver):
         yield
-    chip_of.cache_clear()
+    _real_chip.cache_clear()
 
 
 def launches(call, chip="sm_90", keep=True):

@@ -56,10 +56,10 @@ class Watchdog:
         assert inside, f"{self.launches[-1]} leaves its tensors"
         return low, high
 
-    def _load(self, original, builder, pointers, mask, other, *rest):
+    def _load(self, original, builder, pointers, mask, other, *rest, **options):
         if touched := self._touched(pointers, mask):
             self.read.append(touched)
-        loaded = original(builder, pointers, mask, other, *rest)
+        loaded = original(builder, pointers, mask, other, *rest, **options)
         if other is None and not mask.data.all():
             loaded.data.view(f"i{loaded.data.itemsize}")[~mask.data] = -1
         return loaded

@@ -1,7 +1,7 @@
 """What tile choice needs to know about a device."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,16 +17,17 @@ class Chip(NamedTuple):
 INTERPRETED = Chip(processors=4, shared_memory=227 * 1024, descriptors=True)
 
 
+def chip_behind(driver: Any, index: int) -> Chip:
+    target, properties = driver.get_current_target(), driver.utils.get_device_properties(index)
+    descriptors = target.backend == "cuda" and target.arch >= 90
+    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"], descriptors)
+
+
 @functools.cache
+def _real_chip(device: torch.device) -> Chip:
+    return chip_behind(triton.runtime.driver.active, device.index)
+
+
 def chip_of(device: torch.device) -> Chip:
     """The device must be the current one."""
-    if triton.knobs.runtime.interpret:
-        return INTERPRETED
-    driver = triton.runtime.driver.active
-    target = driver.get_current_target()
-    properties = driver.utils.get_device_properties(device.index)
-    return Chip(
-        properties["multiprocessor_count"],
-        properties["max_shared_mem"],
-        target.backend == "cuda" and target.arch >= 90,
-    )
+    return INTERPRETED if triton.knobs.runtime.interpret else _real_chip(device)

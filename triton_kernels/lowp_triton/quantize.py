@@ -1,7 +1,7 @@
 """Finds the scales and encodes.
 
-Blocks that are rows, or runs within a row, are read from memory once: they stay in registers between
-the two steps, or in the cache if they are long. Other blocks take an amax pass first.
+Blocks that are rows, or runs within a row, are read from memory once: they stay in registers
+between the two steps, or in the cache if they are long. Other blocks take an amax pass first.
 """
 
 import torch

@@ -1,9 +1,9 @@
 """The look-up tables: a value for each code, and a code for each run of float32 patterns.
 
 A value has at most three mantissa bits, so the top 13 bits of a float32 decide its nearest code.
-Hybrid rounding of a 16-bit float has two such tables, picked by that float's lowest bit. For float32
-an entry has three bytes: the right shift that leaves the top 14 dropped bits lowest, the code when
-they stay below the threshold, and the code when they reach it.
+Hybrid rounding of a 16-bit float has two such tables, picked by that float's lowest bit. For
+float32 an entry has three bytes: the right shift that leaves the top 14 dropped bits lowest, the
+code when they stay below the threshold, and the code when they reach it.
 """
 
 import math

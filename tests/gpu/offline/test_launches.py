@@ -1,4 +1,4 @@
-"""What the launchers do, seen on meta tensors. Those hold no values, so none is read on the host."""
+"""What the launchers do, seen on meta tensors. They hold no values for the host to wait for."""
 
 import weakref
 

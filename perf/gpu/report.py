@@ -1,0 +1,108 @@
+"""Prints what the Triton kernels compile to for an H100, beside what its bandwidth allows.
+
+It needs no GPU.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import triton
+from torch import bfloat16, float32
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
+
+from catalogue import SQUARE, amax, call, dequantize, encode, grouped, matmul, quantize
+
+import offline
+
+# (all, ALU) instructions that leave an H100 bound by something else. docs/gpu.md derives them.
+CODEC_16, CODEC_32, WEIGHT = (30, 15), (49, 25), (9.9, 4.9)
+L, TENSOR, ROW = 8192, (1, 1), (4096, 1)
+
+CASES = {
+    "amax bf16": (call(amax, SQUARE, TENSOR), "amax_flat", CODEC_16),
+    "amax bf16, columns": (call(amax, SQUARE, (1, 4096)), "amax_columns", CODEC_16),
+    "quantize bf16": (call(quantize, SQUARE, TENSOR), "quantize_flat", CODEC_16),
+    "quantize bf16, valid_rows": (
+        call(quantize, SQUARE, TENSOR, padded=True),
+        "quantize_flat",
+        CODEC_16,
+    ),
+    "quantize bf16, hybrid": (
+        call(quantize, SQUARE, TENSOR, hybrid=True),
+        "quantize_flat",
+        CODEC_16,
+    ),
+    "quantize bf16, rows": (call(quantize, SQUARE, ROW), "quantize_rows", CODEC_16),
+    "quantize bf16, groups of 128": (call(quantize, SQUARE, (4096, 32)), "quantize_rows", CODEC_16),
+    "quantize bf16, columns": (call(quantize, SQUARE, (1, 4096)), "encode_matrix", CODEC_16),
+    "quantize float32": (call(quantize, SQUARE, TENSOR, float32), "quantize_flat", CODEC_32),
+    "quantize float32, hybrid": (
+        call(quantize, SQUARE, TENSOR, float32, hybrid=True),
+        "quantize_flat",
+        CODEC_32,
+    ),
+    "encode bf16": (call(encode, SQUARE, TENSOR), "encode_flat", CODEC_16),
+    "dequantize to bf16": (call(dequantize, SQUARE, TENSOR), "dequantize_flat", CODEC_16),
+    "dequantize to bf16, rows": (call(dequantize, SQUARE, ROW), "dequantize_matrix", CODEC_16),
+    "1 row, NT": (call(matmul, 1, L, L), "thin", WEIGHT),
+    "1 row, NN": (call(matmul, 1, L, L, "NN"), "thin", WEIGHT),
+    "1 row, groups of 128": (call(matmul, 1, L, L, a=bfloat16, scales=(None, 128)), "thin", WEIGHT),
+    "1 row, float32 a": (call(matmul, 1, L, L, a=float32), "thin", WEIGHT),
+    "1 row, K = 8191": (call(matmul, 1, L, L - 1), "thin", WEIGHT),
+    "64 rows": (call(matmul, 64, L, L), "thin", WEIGHT),
+    "128 rows": (call(matmul, 128, L, L), "thin", WEIGHT),
+    "256 rows": (call(matmul, 256, L, L), "thin", WEIGHT),
+    "4 rows an expert": (call(grouped, 256, L, L, 64), "thin", WEIGHT),
+    "NT": (call(matmul, L, L, L), "gemm", None),
+    "NN": (call(matmul, L, L, L, "NN"), "gemm", None),
+    "TN": (call(matmul, L, L, L, "TN"), "gemm", None),
+    "NT, groups of 128": (call(matmul, L, L, L, a=bfloat16, scales=(None, 128)), "gemm", None),
+    "experts, NT": (call(grouped, 8 * L, L, L, 8), "gemm", None),
+    "experts, TN": (call(grouped, 8 * L, L, L, 8, "TN"), "gemm", None),
+}
+UNITS = {"gemm": "warp, step", "thin": "weight"}
+
+
+def measure(launch, binary):
+    """A product's main loop, or all of a codec kernel, with its set-up and rare paths."""
+    if launch.name == "gemm":
+        return offline.cost(binary.main_loop())
+    code = binary.main_loop() if launch.name == "thin" else binary.instructions
+    return tuple(count / launch.elements_per_thread for count in offline.cost(code))
+
+
+def budget_of(launch, bandwidth_budget):
+    """For a product, what the tensor cores' time allows if that is more: they do 2048 FMAs while
+    128 lanes issue."""
+    if launch.name == "gemm":
+        issued = math.prod(launch.tile) / 2048 * 128 / (32 * launch.options["num_warps"])
+        return issued, issued / 2
+    if launch.name == "thin":
+        issued = launch.tile[0] / 2048 * 128
+        return max(bandwidth_budget, (issued, issued / 2))
+    return bandwidth_budget
+
+
+def main():
+    print(f"sm_90, Triton {triton.__version__}. Instructions and budgets are all / ALU.\n")
+    print("| Work | Kernel | Tile | Registers | Spills | Shared KB | Instructions | Per | Budget |")
+    print("|---" * 9 + "|")
+    for name, (work, kernel, budget) in CASES.items():
+        [launch] = (each for each in offline.launches(work) if each.name == kernel)
+        binary = launch.compile()
+        found = measure(launch, binary)
+        budget = budget_of(launch, budget)
+        fits = all(a <= b for a, b in zip(found, budget, strict=True))
+        allowed = f"{budget[0]:g} / {budget[1]:g}"
+        print(
+            f"| {name} | `{kernel}` | {'x'.join(map(str, launch.tile))} | {binary.registers} "
+            f"| {binary.spilled_bytes} | {binary.shared_memory // 1024} "
+            f"| {found[0]:.1f} / {found[1]:.1f} | {UNITS.get(kernel, 'element')} "
+            f"| {allowed}{'' if fits else ' OVER'} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
