@@ -13,7 +13,8 @@ constexpr int32_t kLargestCubeSide = 256;  // a square of float32 sums that fill
 constexpr int32_t kCubeStep = 32;          // an 8-bit fractal, whichever way it is transposed
 constexpr int32_t kNarrowestCubeSide = 64;
 constexpr int32_t kL0Bytes = 64 << 10;
-constexpr int32_t kL1Bytes = 512 << 10;
+// For HiF8 the library sets aside 8 bytes a column for output scales, used or not.
+constexpr int32_t kL1Bytes = (512 << 10) - 8 * kLargestCubeSide;
 constexpr int32_t kMostCubeSteps = 4;  // longer runs only delay the first product
 
 int64_t ceil_div(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }

@@ -30,7 +30,9 @@ void check_cube_tiling(const AscendC::tiling::TCubeTiling& t, int64_t element_by
   require(a_block * t.dbL0A <= kL0Bytes && b_block * t.dbL0B <= kL0Bytes &&
               int64_t(sizeof(float)) * t.baseM * t.baseN * t.dbL0C <= kL0cBytes,
           "a cube tiling exceeds L0");
-  require(a_block * t.depthA1 + b_block * t.depthB1 <= kL1Bytes, "a cube tiling exceeds L1");
+  const int64_t output_scales = element_bytes == 1 ? 8 * t.baseN : 0;  // allocated even if unused
+  require(a_block * t.depthA1 + b_block * t.depthB1 + output_scales <= kL1Bytes,
+          "a cube tiling exceeds L1");
   // Other steps are legal for some K only, and the kernels learn K on the device.
   require(t.stepM == 1 && t.stepN == 1 && t.stepKa == t.stepKb,
           "a cube tiling's steps do not suit every K");

@@ -26,9 +26,11 @@ __aicore__ inline void describe(AscendC::tiling::TCubeTiling& cube, const Multip
   cube.Ka = kTransposeA ? args.depth : args.a.pitch;
   cube.N = kTransposeB ? args.columns : args.b.pitch;
   cube.Kb = kTransposeB ? args.b.pitch : args.depth;
-  cube.singleCoreM = cube.baseM = args.tiling.tile_rows;
-  cube.singleCoreN = cube.baseN = args.tiling.tile_columns;
+  cube.singleCoreM = smaller(args.tiling.tile_rows, args.rows);
+  cube.singleCoreN = smaller(args.tiling.tile_columns, args.columns);
   cube.singleCoreK = args.depth;
+  cube.baseM = args.tiling.tile_rows;
+  cube.baseN = args.tiling.tile_columns;
   cube.baseK = args.tiling.block_depth;
   cube.stepM = cube.stepN = 1;
   cube.stepKa = cube.stepKb = args.tiling.steps;
@@ -76,9 +78,9 @@ __aicore__ inline void run_multiply(const MultiplyArguments& args) {
                       kTransposeB);
       cube.IterateAll(corner<float, false>(args.sums, group, rows.begin, columns.begin),
                       atomic_add);
-      cube.End();
     }
   }
+  cube.End();
 }
 
 }  // namespace lowp::ascend
