@@ -11,6 +11,7 @@ option(LOWP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer
 if(LOWP_BUILD_PYTHON AND LOWP_BUILD_ASCEND)
   set(CMAKE_ASC_ARCHITECTURES dav-3510 CACHE STRING "The Ascend 950")
   find_package(ASC REQUIRED HINTS "$ENV{ASCEND_HOME_PATH}/lib64/cmake")
+  unset(CMAKE_CXX_FLAGS_RELEASE)  # that package blanks it, which hides the default in the cache
   project(lowp_ops LANGUAGES ASC CXX)
 else()
   project(lowp_ops LANGUAGES CXX)

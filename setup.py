@@ -120,7 +120,7 @@ class CMakeBuild(build_ext):
 
 extensions = [Extension("lowp_ops._backends._cpu", [])]
 if os.environ.get("ASCEND_HOME_PATH"):
-    extensions.append(Extension(ASCEND, [], optional=True))
+    extensions.insert(0, Extension(ASCEND, [], optional=True))  # first, as the likeliest to fail
 if os.environ.get("LOWP_BUILD_ASCEND_MODEL") == "1":
     extensions.append(Extension("lowp_ops._backends._ascend_model", []))
 

@@ -1,5 +1,6 @@
 """Installs the package as users would, and runs it away from the checkout."""
 
+import re
 import shutil
 import sys
 import sysconfig
@@ -113,3 +114,22 @@ def test_any_other_build_failure_fails_the_install(source, environment):
     assert result.returncode != 0
     assert "broken on purpose" in result.stdout + result.stderr
     assert not (environment.packages / "lowp_ops").exists()
+
+
+def test_a_failed_ascend_build_leaves_the_rest_and_info_says_why(source, environment, tmp_path):
+    package = tmp_path / "cann" / "lib64" / "cmake"
+    package.mkdir(parents=True)
+    (package / "asc-config.cmake").write_text('message(FATAL_ERROR "no dav-3510 in this release")')
+    variables = {"ASCEND_HOME_PATH": tmp_path / "cann", "CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None"}
+
+    refused = environment.install(source, check=False, LOWP_REQUIRE_NATIVE="1", **variables)
+    assert refused.returncode != 0
+    assert "no dav-3510 in this release" in refused.stdout + refused.stderr
+
+    environment.install(source, **variables)
+    environment.assert_trains_natively()
+    shown = environment.python("-m", "lowp_ops", "info").stdout
+    [log] = environment.packages.rglob("_ascend_build.log")
+    assert re.search(
+        f"ascend +MISSING: .*failed to build: .*no dav-3510 in this release.*{log}", shown
+    )

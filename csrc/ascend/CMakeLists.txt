@@ -2,11 +2,13 @@ set(host_sources host/binding.cpp host/runtime.cpp host/tiling.cpp)
 
 if(LOWP_BUILD_ASCEND)
   # SHARED, since to the vendor's toolchain a MODULE is a bare device binary.
-  pybind11_add_module(_ascend SHARED NO_EXTRAS launch.asc host/module.cpp ${host_sources})
+  add_library(_ascend SHARED launch.asc host/module.cpp ${host_sources})
+  pybind11_extension(_ascend)
   set_target_properties(_ascend PROPERTIES LINKER_LANGUAGE ASC)
-  target_include_directories(_ascend PRIVATE .. "$ENV{ASCEND_HOME_PATH}/include")
+  target_include_directories(_ascend PRIVATE ..)
+  target_include_directories(_ascend SYSTEM PRIVATE "$ENV{ASCEND_HOME_PATH}/include")
   target_link_directories(_ascend PRIVATE "$ENV{ASCEND_HOME_PATH}/lib64")
-  target_link_libraries(_ascend PRIVATE ascendcl)
+  target_link_libraries(_ascend PRIVATE pybind11::module ascendcl)
   target_compile_options(_ascend PRIVATE $<$<COMPILE_LANGUAGE:ASC>:-DASCENDC_DUMP=0>)
 
   # bisheng must use the same C++ library as the compiler of the host files.
