@@ -8,6 +8,7 @@ import torch
 
 from lowp_ops._check.cases import Case, conformance_cases
 from lowp_ops._check.compare import MismatchError, Subject
+from lowp_ops._check.vendor import vendor_cases
 
 __all__ = ["Case", "Outcome", "Subject", "cases_for", "run"]
 
@@ -19,7 +20,8 @@ class Outcome(NamedTuple):
 
 
 def cases_for(subject: Subject) -> list[Case]:
-    return conformance_cases(subject)
+    # The vendor's HiF8 ops need the same chip as the Ascend kernels.
+    return conformance_cases(subject) + (vendor_cases() if subject.backend == "ascend" else [])
 
 
 def run(subject: Subject, cases: list[Case]) -> Iterator[Outcome]:
