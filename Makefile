@@ -8,7 +8,7 @@ NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
-.PHONY: demo test test-slow test-sanitize lint format bench clean
+.PHONY: demo test test-slow test-ascend test-sanitize lint format bench clean
 
 demo: .venv/.package
 	$(BIN)/python -m lowp_ops demo $(ARGS)
@@ -17,14 +17,20 @@ test: .venv/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: .venv/.dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m slow --ignore tests/ascend $(ARGS)
+
+# `make test` has the host model with 5 cores. The slow tests download the torch-npu wheel.
+test-ascend: .venv/.dev
+	LOWP_TEST_TARGETS=ascend-model-1,ascend-model-64 $(PYTEST) -k ascend-model- tests/ops $(ARGS)
+	$(PYTEST) -m slow tests/ascend $(ARGS)
 
 # Python is built without ASan, so its runtime is preloaded, with libstdc++ for C++ exceptions.
 test-sanitize: build/sanitize/.built
 	$(BIN)/python setup.py -q build_py --force --build-lib build/sanitize
 	PYTHONPATH=$(CURDIR)/build/sanitize ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(PYTEST) --capture=sys -m 'not slow' -k 'not reference' tests/ops tests/backends/test_cpu_memory.py $(ARGS)
+	$(PYTEST) --capture=sys -m 'not slow' -k 'not reference' tests/ops \
+		tests/backends/test_cpu_memory.py tests/ascend/test_kernels.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+# CMake insists on this file. There is no compiler to try.
