@@ -25,9 +25,10 @@ _TOLERANT = frozenset(
     (
         *("mul", "multiply", "square"),
         *("silu", "gelu", "relu", "leaky_relu", "mish", "softplus"),
-        *("layer_norm", "rms_norm", "group_norm"),
+        *("layer_norm", "rms_norm", "group_norm", "batch_norm"),
     )
 )
+_LINEAR = frozenset(("linear", "addmm", "conv1d", "conv2d", "conv3d"))
 _CASTS_AND_VIEWS = frozenset(
     f"{name}Backward0"
     for name in (
@@ -58,7 +59,7 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def _rule_for(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Rule | None:
-    if name in ("linear", "addmm"):  # any leaf may be the weight that autocast has copied
+    if name in _LINEAR:  # any leaf may be the weight that autocast has copied
         return _is_computed
     if name == "pow" and len(args) == 2 and isinstance(args[1], int | float):
         return _is_activation if args[1] >= 2 else None  # lower powers are steep at 0

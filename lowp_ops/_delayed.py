@@ -6,6 +6,7 @@ devices, and stay out of its `state_dict`.
 """
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 
 import torch
@@ -18,6 +19,7 @@ from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
 from lowp_ops._tensor import QuantizedTensor
 
 _BUFFERS = ("amax", "history", "scale")
+_PATIENCE = 1000  # more calls than one step has, even with accumulation and recomputation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _DelayedQuantizer(nn.Module):
     ) -> None:
         super().__init__()
         self.recipe, self.current, self.steps = recipe, HiFloat8Quantizer(target), 0
+        self._calls = 0
         for name in _BUFFERS:
             shape = (recipe.history, *stack, 1, 1) if name == "history" else (*stack, 1, 1)
             zeros = torch.zeros(shape, dtype=torch.float32, device=device)
@@ -88,7 +91,7 @@ class _DelayedQuantizer(nn.Module):
         ops = torch.ops.lowp
         amax = ops.hifloat8_amax.default(x, matrix_block(x, [-1, -1]), valid_rows=valid_rows)
         if self.training:
-            self.amax.clamp_min_(amax.nan_to_num(0.0, 0.0))
+            self._record(amax)
         scale = torch.where(self.scale > 0, self.scale, self._scale_for(amax))
         codes = ops.hifloat8_encode.default(x, scale)
         return QuantizedTensor(
@@ -100,6 +103,17 @@ class _DelayedQuantizer(nn.Module):
             col_data=codes if colwise else None,
             col_scale=scale if colwise else None,
         )
+
+    def _record(self, amax: Tensor) -> None:
+        self.amax.clamp_min_(amax.nan_to_num(0.0, 0.0))
+        if not torch.compiler.is_compiling() and self.steps == 0:
+            self._calls += 1
+            if self._calls == _PATIENCE:
+                warnings.warn(
+                    "DelayedScaling: scaling is still current, since update_scales(model) has not "
+                    "been called; call it after each optimizer step, or give Trainer the callback",
+                    stacklevel=1,
+                )
 
     def _scale_for(self, amax: Tensor) -> Tensor:
         """The op's own scale for each element, so that warm-up has the bits of "tensorwise"."""

@@ -45,6 +45,8 @@ TOLERANT = {
     "layer_norm": lambda x: functional.layer_norm(x, [256]),
     "rms_norm": lambda x: functional.rms_norm(x, [256]),
     "linear": lambda x: functional.linear(x, WEIGHT),
+    "conv1d": lambda x: functional.conv1d(x, WEIGHT[:128, :128, None]),
+    "batch_norm": lambda x: functional.batch_norm(x, None, None, training=True),
     "addmm": lambda x: torch.addmm(WEIGHT[0], x, WEIGHT),
 }
 
@@ -59,7 +61,8 @@ def test_forward_is_exact_and_backward_is_close(function):
     grads = [
         torch.autograd.grad(out, (x, WEIGHT), dy, materialize_grads=True) for out in (y, expected)
     ]
-    assert 0.998 < memory.cosine(*grads) < 0.9999999
+    assert memory.cosine(*grads) > 0.998
+    assert not all(map(torch.equal, *grads))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

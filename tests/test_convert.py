@@ -132,6 +132,7 @@ def test_what_would_not_run_in_hif8_is_always_skipped():
             "custom": ReadsWeights(),
             "convolution": nn.Conv2d(2, 2, 1),
             "recurrent": nn.GRU(2, 2),
+            "scripted": torch.jit.trace(nn.Linear(4, 4), torch.ones(4)),
             "table": nn.Embedding(4, 4),
         }
     )
@@ -150,6 +151,7 @@ def test_what_would_not_run_in_hif8_is_always_skipped():
         "custom.read": "without calling it",
         "convolution": "Conv2d is not a linear layer",
         "recurrent": "weight_ih_l0",
+        "scripted": "keeps weight to itself",
     }
     assert report.skipped.keys() == expected.keys()
     assert all(words in report.skipped[name] for name, words in expected.items())

@@ -125,6 +125,15 @@ def test_recomputation_changes_no_bit(reentrant, keep_weight):
     assert_same_state(actual, train(converted(), range(7)))
 
 
+def test_forgetting_to_update_warns():
+    layer = nn.Linear(2, 2)
+    convert(layer, "delayed")
+    for _ in range(999):
+        layer(torch.ones(2))
+    with pytest.warns(UserWarning, match=r"update_scales\(model\) has not been called"):
+        layer(torch.ones(2))
+
+
 def test_eval_records_nothing():
     model = converted()
     train(model, range(3))
@@ -236,10 +245,13 @@ def test_compiled_code_has_the_same_bits_and_compiles_once(backend, keep_weight)
         model.dense.bias = model.grouped.bias = None
         return model
 
+    def run(x):
+        return model(x) if keep_weight else checkpoint(model, x, use_reentrant=False)
+
     torch.compiler.reset()
     model, counter = without_biases(), CompileCounterWithBackend(backend)
     with torch.compiler.config.patch(force_disable_caches=True):
-        actual = train(model, range(7), torch.compile(model, fullgraph=True, backend=counter))
+        actual = train(model, range(7), torch.compile(run, fullgraph=True, backend=counter))
     assert_same_state(actual, train(without_biases(), range(7)))
     assert counter.frame_count == 1
 

@@ -13,31 +13,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.integrations.moe import use_experts_implementation
 
 import lowp_ops
-from lowp_ops import HiFloat8LinearStrategy, QuantizedTensor, convert, revert
+from lowp_ops import HiFloat8LinearStrategy, convert, revert
 
 from models import MOE_FAMILIES, causal_lm, token_batch
 from oracle import assert_same_bits
 from probes import OpCalls, run_python, saved_tensors
+from recipes import FiveHooks
 
 EXPERTS = [f"model.layers.{layer}.mlp.experts" for layer in range(2)]
-
-
-class Unrounded(HiFloat8LinearStrategy):
-    """Float32 products, so that routing can be checked to float32's precision."""
-
-    def quantize_input(self, tensor, *, rowwise, colwise):
-        return QuantizedTensor(tensor.shape, tensor.dtype, row_data=tensor.detach())
-
-    quantize_weight = quantize_grad_output = quantize_input
-
-    def grouped_matmul(self, left, right, *, group_list, group_list_type, layout, output_dtype):
-        a, b, ends = left.row_data, right.row_data, group_list.tolist()
-        spans = list(map(slice, [0, *ends], ends))
-        if layout == "TN":
-            return torch.stack([a[rows].t() @ b[rows] for rows in spans])
-        b = b.mT if layout == "NT" else b
-        parts = [a[rows] @ matrix for rows, matrix in zip(spans, b, strict=True)]
-        return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2])])
 
 
 @use_experts_implementation(has_gate=False, has_post_expert_norm=True)
@@ -89,7 +72,7 @@ def grouped_matmuls(model):
 def test_routing_matches_transformers(family):
     experts, inputs = experts_of(family), routes()
     expected = results(experts, *inputs)
-    convert(experts, lambda name, module: Unrounded())
+    convert(experts, lambda name, module: FiveHooks())
     torch.testing.assert_close(results(experts, *inputs), expected)
 
 
@@ -115,7 +98,7 @@ def test_ids_out_of_range_add_nothing(family, sentinel):
     dropped[0] = True
     masked = weights.detach().masked_fill(dropped, 0).requires_grad_()
     y, dx, dweights, *others = results(experts, x, ids, masked)
-    convert(experts, lambda name, module: Unrounded())
+    convert(experts, lambda name, module: FiveHooks())
     x.detach()[0] = weights.detach()[dropped] = math.nan
     actual = results(experts, x, ids.masked_fill(dropped, sentinel), weights)
     torch.testing.assert_close(actual, (y, dx, dweights.masked_fill(dropped, 0), *others))

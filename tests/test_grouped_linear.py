@@ -10,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from lowp_ops import (
     HiFloat8LinearStrategy,
     HiFloat8Quantizer,
-    LinearStrategy,
-    QuantizedTensor,
     convert,
     grouped_linear,
     revert,
@@ -20,7 +18,7 @@ from lowp_ops.nn import HiFloat8GroupedLinear
 
 from oracle import FLOATS, assert_same_bits, assert_within_bound, fake_quantize
 from probes import OpCalls, saved_tensors
-from recipes import GRANULARITIES, strategy_of
+from recipes import GRANULARITIES, FiveHooks, FourHooks, strategy_of
 
 COUNTS = torch.tensor([0, 3, 0, 2, 0])
 ENDS = COUNTS.cumsum(0)
@@ -84,29 +82,6 @@ class OwnQuantizeHooks(HiFloat8LinearStrategy):
 class OwnQuantizer(HiFloat8Quantizer):
     def quantize(self, x, *, rowwise, colwise):
         return super().quantize(2 * x, rowwise=rowwise, colwise=colwise)
-
-
-class FourHooks(LinearStrategy):
-    def quantize_input(self, tensor, *, rowwise, colwise):
-        return QuantizedTensor(tensor.shape, tensor.dtype, row_data=tensor.detach())
-
-    quantize_weight = quantize_grad_output = quantize_input
-
-    def matmul(self, left, right, *, layout, output_dtype):
-        raise AssertionError("not a dense layer")
-
-
-class FiveHooks(FourHooks):
-    def grouped_matmul(self, left, right, *, group_list, group_list_type, layout, output_dtype):
-        a, b, ends = left.row_data, right.row_data, group_list.tolist()
-        spans = list(map(slice, [0, *ends], ends))
-        if layout == "TN":
-            return torch.stack([a[rows].t() @ b[rows] for rows in spans])
-        b = b.mT if layout == "NT" else b
-        out = a.new_full((len(a), b.shape[2]), math.nan)
-        for rows, matrix in zip(spans, b, strict=True):
-            out[rows] = a[rows] @ matrix
-        return out
 
 
 @pytest.mark.parametrize(

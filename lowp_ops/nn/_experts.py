@@ -23,6 +23,8 @@ class _Switch:
 
 def is_switchable(module: nn.Module) -> bool:
     """Whether the module's forward looks its implementation up where ours is registered."""
+    if "is_transposed" not in vars(module):  # which use_experts_implementation sets
+        return False
     cells = getattr(type(module).forward, "__closure__", None) or ()
     return any(cell.cell_contents is ALL_EXPERTS_FUNCTIONS for cell in cells)
 
