@@ -176,6 +176,19 @@ def _float32_products():
     yield call(grouped, TOKENS, 4096, 4096, 8, "TN", scales=(1, 1))
 
 
+def _sizes_of_one():
+    """The compiler turns an argument of 1 into a constant, which the interpreter never does."""
+    for shape, scale in (((1, 1), (1, 1)), ((2, 1), (2, 1)), ((1, 2), (1, 2))):
+        for op in (amax, quantize):
+            yield call(op, shape, scale, padded=True)
+        yield call(encode, shape, scale)
+        yield call(dequantize, shape, scale)
+    for m in (1, 300):
+        yield call(matmul, m, 1, 1, a=float32)
+        yield call(grouped, m, 1, 1, 1)
+    yield call(grouped, 1, 1, 1, 1, "TN")
+
+
 ALIGNED_CODEC = _named(_aligned_codec())
 LARGE_PRODUCTS = _named(_large_products())
 SCALED_PRODUCTS = _named(_scaled_products())
@@ -187,6 +200,7 @@ EVERYTHING = {
     **SCALED_PRODUCTS,
     **THIN_PRODUCTS,
     **_named(_float32_products()),
+    **_named(_sizes_of_one()),
 }
 
 

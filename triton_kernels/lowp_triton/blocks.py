@@ -66,10 +66,10 @@ def as_rows(data: Tensor, scale: Tensor | None) -> Matrix:
 
 
 def as_matrix(data: Tensor, scale: Tensor | None) -> Matrix:
-    """Gives each block a row of its own where it can, so that a row loads one scale."""
+    """Gives each block a row of its own, if it fills a tile's, so that a row loads one scale."""
     if scale is not None and data.is_contiguous():
         length = run_length(data.shape, scale.shape)
-        if length is not None:
+        if length is not None and length >= tiles.MATRIX_TILES[-1].columns:
             return Matrix(data.view(-1, length), scale.reshape(-1, 1))
     return as_rows(data, scale)
 

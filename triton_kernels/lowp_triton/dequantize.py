@@ -6,13 +6,20 @@ from torch import Tensor
 
 from lowp_triton import blocks, tiles
 from lowp_triton.blocks import load_scale, tail_piece, tile_origin
+from lowp_triton.rounding import quiet
 from lowp_triton.tables import value_table
 
 
 @triton.jit
-def _decoded(codes: tl.tensor, scale: tl.tensor, table: tl.tensor) -> tl.tensor:
+def _scaled(values: tl.tensor, scale: tl.tensor, out: tl.tensor) -> tl.tensor:
+    # `quiet` keeps AMD's compiler from merging the product's rounding with the one to float16.
+    return quiet(values * scale) if out.dtype.element_ty == tl.float16 else values * scale
+
+
+@triton.jit
+def _decoded(codes: tl.tensor, scale: tl.tensor, table: tl.tensor, out: tl.tensor) -> tl.tensor:
     values = tl.load(table + codes.to(tl.int32))
-    return values if scale is None else values * tl.load(scale)
+    return values if scale is None else _scaled(values, tl.load(scale), out)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scale"])
@@ -28,11 +35,12 @@ def dequantize_flat(
     program = tl.program_id(0).to(tl.int64)
     if program < count // BLOCK:
         start, offsets = program * BLOCK, tl.arange(0, BLOCK)
-        tl.store(out + start + offsets, _decoded(tl.load(codes + start + offsets), scale, table))
+        block = tl.load(codes + start + offsets)
+        tl.store(out + start + offsets, _decoded(block, scale, table, out))
     else:
         first, few, inside = tail_piece(program, count, BLOCK, TAIL)
         piece = tl.load(codes + first + few, inside, other=0)
-        tl.store(out + first + few, _decoded(piece, scale, table), inside)
+        tl.store(out + first + few, _decoded(piece, scale, table, out), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -62,10 +70,11 @@ def dequantize_matrix(
     at = codes + row * row_stride + column * column_stride
     values = tl.load(table + tl.load(at, row_inside & column_inside, other=0).to(tl.int32))
     if scale is not None:
-        values *= load_scale(
+        factor = load_scale(
             scale, scale_row_stride, scale_column_stride, block_rows, block_columns,
             row, column, row_inside, column_inside,
         )  # fmt: skip
+        values = _scaled(values, factor, out)
     tl.store(out + row * out_columns + column, values, row_inside & (column < out_columns))
 
 

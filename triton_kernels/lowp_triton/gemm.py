@@ -1,8 +1,9 @@
 """Products with many rows, on operands that have been decoded to floats.
 
-Each processor runs one program, which walks over the result's tiles. Tiles arrive through tensor
-descriptors where the chip has them, and through masked loads elsewhere. Groups of K always use
-masks, since a tile must stop at its group's end. Scales and bias are applied to float32 sums.
+There are only as many programs as fit on the chip, and each walks over the result's tiles. Tiles
+arrive through tensor descriptors where the chip has them, and through masked loads elsewhere.
+Groups of K always use masks, since a tile must stop at its group's end. Scales and bias are applied
+to the float32 sums.
 """
 
 import triton
@@ -202,7 +203,7 @@ def multiply(
     # A descriptor takes 32-bit coordinates.
     descriptors = chip.descriptors and k_bounds is None and max(m, n, k) < 1 << 30
     a_scale, _, *a_scale_rest = a.scale_arguments()
-    gemm[(min(chip.processors, slices * down * tiles.ceil_div(n, tile.n)),)](
+    gemm[(min(tiles.resident_programs(chip, tile), slices * down * tiles.ceil_div(n, tile.n)),)](
         *_source(a, k_major[0], tile.m, tile.k, descriptors),
         *_source(b, k_major[1], tile.n, tile.k, descriptors),
         out,

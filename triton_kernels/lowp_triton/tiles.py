@@ -95,6 +95,11 @@ def gemm_tile(
     return ProductTile(128, 128, 64, 8, _stages(chip, 32 * 1024))
 
 
+def resident_programs(chip: Chip, tile: ProductTile) -> int:
+    """Eight warps of the many-row kernel can take all the registers of a processor."""
+    return chip.processors * 8 // tile.warps
+
+
 def thin_tile(chip: Chip, rows: int, terms: int, step: int | None, aligned: bool) -> ProductTile:
     """For `rows` rows to a group, in `terms` 16-bit terms. A step of 1 means float32 FMAs."""
     if step == 1:

@@ -7,6 +7,7 @@ import re
 
 import catalogue
 import pytest
+import torch
 import triton
 from triton.runtime.jit import JITFunction
 
@@ -128,3 +129,11 @@ def test_on_other_chips(chip, kernel):
     if kernel == "gemm":
         instruction = {"sm_100": "tcgen05.mma", "gfx942": "v_mfma"}.get(chip, "mma.sync")
         assert instruction in launched[0].compile().asm["amdgcn" if chip == "gfx942" else "ptx"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [(1, 1), (4096, 1)])
+def test_amd_rounds_to_float32_before_float16(scale):
+    call = catalogue.call(catalogue.dequantize, catalogue.SQUARE, scale, torch.float16)
+    [launch] = offline.launches(call, "gfx942")
+    assert "v_fma_mix" not in launch.compile().asm["amdgcn"]
