@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Two test processes share the cores, so idle threads must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
-CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.asc')
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
 .PHONY: demo test test-slow test-ascend test-sanitize lint format bench clean

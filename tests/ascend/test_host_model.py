@@ -46,6 +46,7 @@ FAULTS = {
     "cube: read past the tensor": "global memory is out of range",
     "cube: overlapping cores": "two cores wrote the same bytes",
     "cube: no End": "without End()",
+    "cube: tile after End": "after End",
 }
 
 

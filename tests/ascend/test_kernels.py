@@ -150,6 +150,7 @@ def products():
             yield Operands(a[:, :20], integers(m, 30), a_scale, None, None, "TN"), counts
 
 
+@pytest.mark.parametrize("cores", [5], indirect=True)
 def test_many_panels_in_bounded_scratch_without_a_wait(monkeypatch):
     monkeypatch.setattr(matmul, "PANEL_SIDE", 40)
     for operands, counts in products():

@@ -113,7 +113,7 @@ def test_on_a_910b_reference_serves_and_says_why(torch_npu):
 
 
 def test_each_missing_part_is_named(torch_npu, monkeypatch):
-    monkeypatch.delitem(sys.modules, "lowp_ops._backends._ascend")
+    monkeypatch.setitem(sys.modules, "lowp_ops._backends._ascend", None)
     with pytest.raises(BackendUnavailableError, match=r"no ASCEND_HOME_PATH\. Source CANN's"):
         _backends.load("ascend")
     torch_npu.count = 0

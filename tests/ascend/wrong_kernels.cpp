@@ -124,6 +124,7 @@ void cube_kernel() {
   cube.SetTensorB(at(input), false);
   cube.IterateAll(at(output), 0);
   if (!is("cube: no End")) cube.End();
+  if (is("cube: tile after End")) cube.SetSingleShape(4, 4, 4);
   SetCtrlSpr<48, 48>(mode);
 }
 

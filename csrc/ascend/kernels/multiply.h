@@ -80,7 +80,7 @@ __aicore__ inline void run_multiply(const MultiplyArguments& args) {
                       atomic_add);
     }
   }
-  cube.End();
+  cube.End();  // once: it also undoes the mode that Init set for unit flags
 }
 
 }  // namespace lowp::ascend

@@ -88,7 +88,7 @@ class Operand(NamedTuple):
         k_is_last = _is_row_major(data) or not _is_row_major(data.mT)
         if not k_is_last:
             data, scale = data.mT, None if scale is None else scale.mT
-        if data.dtype == torch.uint8 != dtype:
+        if data.dtype == torch.uint8 and dtype.is_floating_point:
             values = data.new_empty(data.shape, dtype=dtype)
             codec.dequantize(data, scale, values)
             data = values

@@ -44,7 +44,7 @@ class MatmulImpl {
   }
 
   void SetSingleShape(int m, int n, int k) {
-    lowp::model::require(tiling_ != nullptr, "a matmul was used before Init");
+    lowp::model::require(tiling_ != nullptr, "a matmul was used before Init or after End");
     lowp::model::require(m > 0 && n > 0 && k > 0 && m <= tiling_->singleCoreM &&
                              n <= tiling_->singleCoreN && k <= tiling_->singleCoreK,
                          "a matmul's shape is empty, or larger than its tiling");
@@ -63,7 +63,7 @@ class MatmulImpl {
 
   void IterateAll(const GlobalTensor<float>& c, uint8_t atomic) {
     using namespace lowp::model;
-    require(a_ && b_ && m_ > 0, "IterateAll needs both operands and a shape");
+    require(tiling_ && a_ && b_ && m_ > 0, "IterateAll needs Init, both operands and a shape");
     require(atomic <= 1, "the model has the atomic add only");
     multiply(fetch(a_, m_, k_, transpose_a_ ? whole_.m : whole_.ka, transpose_a_),
              fetch(b_, k_, n_, transpose_b_ ? whole_.kb : whole_.n, transpose_b_), m_, n_, k_,
@@ -72,7 +72,7 @@ class MatmulImpl {
   }
 
   void End() {
-    a_ = b_ = nullptr;
+    tiling_ = nullptr;  // with unit flags, End undoes part of Init
     lowp::model::core().is_cube_busy = false;
   }
 
