@@ -14,7 +14,10 @@ QUANTIZE = "import torch, lowp_ops; torch.ops.lowp.hifloat8_quantize(torch.ones(
 
 
 def test_the_native_backend_is_present_and_serves_the_cpu():
-    assert lowp_ops.available_backends() == ["reference", "cpu", "ascend-model"]
+    on_any_machine = [
+        name for name in lowp_ops.available_backends() if name not in ("triton", "ascend")
+    ]
+    assert on_any_machine == ["reference", "cpu", "ascend-model"]
     assert _backends.name_for("cpu") == "cpu"
 
 

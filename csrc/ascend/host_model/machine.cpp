@@ -160,8 +160,10 @@ void run_on_cores(uint32_t cores, const std::function<void()>& kernel) {
   const LaunchScope scope;
   ++launches;
   for (uint32_t index = 0; index < cores; ++index) {
-    // An earlier kernel may have left saturation on or off.
-    const uint64_t control = 1ull << kGlobalModeBit | ((launches + index) & 1) << kUnsaturatedBit;
+    // An earlier kernel may have left saturation on or off. This choice has no period, so no
+    // kernel in a repeated sequence of launches always meets the same one.
+    const uint64_t is_unsaturated = (__builtin_parityll(launches) + index) & 1;
+    const uint64_t control = 1ull << kGlobalModeBit | is_unsaturated << kUnsaturatedBit;
     Core state = {index, cores, control};
     running = &state;
     kernel();
