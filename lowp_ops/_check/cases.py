@@ -112,6 +112,8 @@ def _quantize_cases() -> Iterator[Case]:
         "tensor": of(plain, (67, 517), None),
         "rows": of(plain, (33, 1024), [1, -1]),
         "rows, float32, hybrid": of(plain, (9, 777), [1, -1], dtype=float32, rounding="hybrid"),
+        "rows of 5120": of(plain, (3, 5120), [1, -1]),
+        "rows of 20000": of(plain, (3, 20000), [1, -1]),
         "columns, float16": of(plain, (300, 80), [-1, 1], dtype=float16, target=224.0),
         "groups of 32": of(plain, (20, 256), [1, 32]),
         "experts": of(plain, (3, 160, 256), [1, -1, -1]),
@@ -178,6 +180,9 @@ def _matmul_cases() -> Iterator[Case]:
     yield scaled(1, 96, 4096, "NT")
     yield scaled(40, 80, 208, "NN")
     yield scaled(200, 33, 129, "NT")
+    yield scaled(100, 96, 192, "NT")
+    yield scaled(250, 80, 144, "NN")
+    yield scaled(272, 16, 8200, "TN")
     yield scaled(3, 5, 0, "NT")
     for layout in ("NT", "NN", "TN"):
         yield scaled(2305, 2320, 1040, layout)
@@ -186,6 +191,8 @@ def _matmul_cases() -> Iterator[Case]:
         yield _dense(
             ", float16 a, groups of 128", m, 48, 512, "NT", a_type=float16, b_scale=(4, 48)
         )
+    yield _dense(", groups of 32", 260, 48, 96, "NT", a_scale=(260, 3), b_scale=(3, 48))
+    yield _dense(", groups of 1", 272, 48, 50, "TN", a_scale=(1, 50), b_scale=(50, 1))
     yield _dense(", groups of 3", 5, 20, 96, "NN", a_scale=(5, 32), b_scale=(32, 20))
 
 
@@ -222,6 +229,7 @@ def _grouped_cases(subject: Subject) -> Iterator[Case]:
     for layout in ("NT", "NN", "TN"):
         yield _grouped("few rows, empty groups", layout, [0, 3, 0, 20, 1, 0], 48, 80)
         yield _grouped("many rows, by ends", layout, [500, 0, 333], 48, 80, ends=True)
+    yield _grouped("few rows, K = 4096", "NT", [1, 0, 2], 64, 4096)
     yield _grouped("200 groups", "NT", [0] * 150 + [1, 0] * 25, 16, 32)
     for layout in ("NT", "TN"):
         yield _grouped("4,000 rows", layout, [1500, 0, 7, 2493], 1040, 528)

@@ -62,8 +62,8 @@ def compare(work, ours, baselines, target=None, graph=True, **facts):
         target = None
 
 
-def codec(dtype):
-    side, width = size(8192), dtype.itemsize
+def codec(dtype, side=8192):
+    side, width = size(side), dtype.itemsize
     x, spare = rotated(normal(side, side, dtype=dtype)), rotated(normal(side, side, dtype=dtype))
     codes, scale = LOWP.hifloat8_quantize(x())
     codes = rotated(codes)
@@ -78,7 +78,12 @@ def codec(dtype):
     }
     for name, (ours, moved) in works.items():
         at_85_percent = round(moved / (2 * width) / 0.85, 2)
-        compare(f"{name}, {dtype}", ours, {"copy": lambda: spare().copy_(x())}, at_85_percent)
+        compare(
+            f"{name}, {dtype}, {side} x {side}",
+            ours,
+            {"copy": lambda: spare().copy_(x())},
+            at_85_percent,
+        )
 
 
 def stored(matrix, letter):
@@ -152,15 +157,17 @@ def linear(m, side, target=None):
     compare(work, step(lowp_ops.linear), baselines, target, graph=False)
 
 
-def grouped(experts, rows_each, side, layout):
+def grouped(experts, rows_each, side, layout, routing="even"):
     experts, rows_each, side = (2, 16, 32) if REHEARSAL else (experts, rows_each, side)
-    ends = (torch.arange(1, experts + 1, device=DEVICE) * rows_each).int()
+    ranks = torch.arange(1, experts + 1, device=DEVICE)
+    shares = {"even": ranks**0, "skewed": 1 / ranks, "sparse": ranks % 16 == 1}[routing].double()
+    ends = (shares.cumsum(0) / shares.sum() * experts * rows_each).round().int()
     a = normal(experts * rows_each, side)
     b = normal(len(a), side) if layout == "TN" else normal(experts, side, side)
     (a_codes, a_scale), (b_codes, b_scale) = LOWP.hifloat8_quantize(a), LOWP.hifloat8_quantize(b)
     left, right = seen(a, layout[0]), b.mT if layout[1] == "T" else b
     compare(
-        f"grouped {layout}, {experts} x {rows_each} rows, {side} x {side}",
+        f"grouped {layout}, {experts} x {rows_each} rows, {routing}, {side} x {side}",
         lambda: LOWP.hifloat8_grouped_matmul(
             a_codes, b_codes, ends, a_scale, b_scale, layout, 0, BF16
         ),
@@ -205,6 +212,9 @@ BENCHMARKS = [
     ),
     *((grouped, 8, 4096, 4096, layout) for layout in ("NT", "NN", "TN")),
     *((grouped, 128, rows, 2048, "NT") for rows in (4, 64, 256, 512)),
+    (grouped, 128, 64, 2048, "NT", "skewed"),
+    (grouped, 128, 1, 2048, "NT", "sparse"),
+    (codec, BF16, 5120),
     *((dense, m, 4096) for m in (1, 4096)),
     *((weight_only, m, group) for m in (1, 4096) for group in (None, 128)),
     (weight_only, 1, None, False),

@@ -35,6 +35,14 @@ CASES = {
         CODEC_16,
     ),
     "quantize bf16, rows": (call(quantize, SQUARE, ROW), "quantize_rows", CODEC_16),
+    **{
+        f"quantize bf16, rows of {width}": (
+            call(quantize, (4096, width), ROW),
+            "quantize_rows",
+            CODEC_16,
+        )
+        for width in (5120, 11008)
+    },
     "quantize bf16, groups of 128": (call(quantize, SQUARE, (4096, 32)), "quantize_rows", CODEC_16),
     "quantize bf16, columns": (call(quantize, SQUARE, (1, 4096)), "encode_matrix", CODEC_16),
     "quantize float32": (call(quantize, SQUARE, TENSOR, float32), "quantize_flat", CODEC_32),
@@ -70,7 +78,8 @@ def measure(launch, binary):
     if launch.name == "gemm":
         return offline.cost(binary.main_loop())
     code = binary.main_loop() if launch.name == "thin" else binary.instructions
-    return tuple(count / launch.elements_per_thread for count in offline.cost(code))
+    used = launch.arguments["columns"] / launch.tile[1] if launch.name == "quantize_rows" else 1
+    return tuple(count / (used * launch.elements_per_thread) for count in offline.cost(code))
 
 
 def budget_of(launch, bandwidth_budget):

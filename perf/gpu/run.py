@@ -32,7 +32,7 @@ def steps(site):
     return {
         "build": (["-m", "pip", "install", "-q", *offline, "--target", site, ROOT], 0.25),
         "check": (["-m", "lowp_ops", "check", "--backend", "triton"], 0.45),
-        "tests": (["-m", "pytest", "-q", "--tb=short", ROOT / "tests" / "gpu", *tests], 0.75),
+        "tests": (["-m", "pytest", "-v", "--tb=short", ROOT / "tests" / "gpu", *tests], 0.75),
         "benchmarks": ([ROOT / "perf" / "gpu" / "benchmarks.py"], 1.0),
     }
 
@@ -47,6 +47,9 @@ def run_step(arguments, seconds, folder, environment):
             status = "failed" if process.wait(max(0, seconds)) else "passed"
         except subprocess.TimeoutExpired:
             status = "out of time"
+            process.send_signal(signal.SIGINT)  # pytest then prints the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(4)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its workers
@@ -77,7 +80,7 @@ def describe(row):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="(default: perf/results/<the GPU's name>.json)")
-    parser.add_argument("--seconds", type=float, default=460, help="for all the steps together")
+    parser.add_argument("--seconds", type=float, default=450, help="for all the steps together")
     parser.add_argument("--no-build", action="store_true", help="run from the checkout")
     options = parser.parse_args()
     if not (REHEARSAL or torch.cuda.is_available()):

@@ -1,10 +1,13 @@
 """Calls that between them launch every Triton kernel in every tile, on tensors with no memory."""
 
 import functools
+import importlib
 import itertools
+import pkgutil
 
 import torch
 from torch import bfloat16, float16, float32, int32, int64, uint8
+from triton.runtime.jit import JITFunction
 
 import lowp_triton
 from lowp_triton import tiles
@@ -123,7 +126,7 @@ def _aligned_codec():
 
 
 def _unaligned_codec():
-    for width in (4095, 16383, 40001):
+    for width in (4095, 12287, 16383, 30001):
         yield call(quantize, (TOKENS, width), (TOKENS, 1), padded=True, **HEAVIEST)
     yield call(quantize, (4097, 4095), (1, 4095), padded=True, **HEAVIEST)
     yield call(dequantize, (4097, 4095), (17, 65), float32)
@@ -140,6 +143,7 @@ def _large_products():
         yield call(matmul, 4097, 4097, 4097, layout)
         yield call(grouped, TOKENS, 4096, 4096, 8, layout, counts=layout != "NN")
         yield call(grouped, TOKENS, 4099, 4099, 8, layout, counts=False)
+    yield call(matmul, 512, 512, TOKENS, "TN")
     yield call(matmul, L, L, L, a=float16, out=float16)
     yield call(matmul, L, L, L, a=float32, out=float32)
     yield call(grouped, TOKENS, 4096, 4096, 8, "TN", scales=(1, "tensor"))
@@ -202,6 +206,15 @@ EVERYTHING = {
     **_named(_float32_products()),
     **_named(_sizes_of_one()),
 }
+
+
+def kernels():
+    """A kernel returns nothing, where a device function returns a value."""
+    names = (each.name for each in pkgutil.iter_modules(lowp_triton.__path__))
+    modules = (importlib.import_module(f"lowp_triton.{name}") for name in names)
+    functions = (value for module in modules for value in vars(module).values())
+    jitted = (each for each in functions if isinstance(each, JITFunction))
+    return {each.__name__ for each in jitted if each.fn.__annotations__["return"] is None}
 
 
 def product_tiles(chip):

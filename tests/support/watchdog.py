@@ -21,21 +21,27 @@ from lowp_ops import _backends
 _OPS = {"amax": 1, "quantize": 2, "encode": 1, "dequantize": 1, "matmul": 1, "grouped_matmul": 1}
 
 
-def _span(tensor):
-    """From its first element to the end of its storage: decoded rows are read to their padding."""
-    storage = tensor.untyped_storage()
-    return tensor.data_ptr(), storage.data_ptr() + storage.nbytes()
+def _span(tensor, reading=False):
+    """From its first element to its last. Rows of floats may be read to their padded end."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    slack = 15 if reading and tensor.is_floating_point() else 0
+    end, storage = (
+        tensor.data_ptr() + (last + 1 + slack) * tensor.itemsize,
+        tensor.untyped_storage(),
+    )
+    return tensor.data_ptr(), min(end, storage.data_ptr() + storage.nbytes())
 
 
 class Watchdog:
     def __init__(self):
         self.launches = []
         self.read = []  # (lowest, highest) address of each load
-        self._spans, self._written, self._patched = [], set(), set()
+        self._spans, self._written, self._patched = {}, set(), set()
 
     def _launch(self, original, executor, *args, **kwargs):
         values = (each.base if isinstance(each, TensorDescriptor) else each for each in args)
-        self._spans = [_span(each) for each in values if isinstance(each, torch.Tensor)]
+        tensors = [each for each in values if isinstance(each, torch.Tensor)]
+        self._spans = {mode: [_span(each, mode) for each in tensors] for mode in (False, True)}
         self.launches.append(executor.fn.__name__)
         self._patched = set()
         original(executor, *args, **kwargs)
@@ -47,17 +53,17 @@ class Watchdog:
             self._patched.add(package)
             return original(function)
 
-    def _touched(self, pointers, mask):
+    def _touched(self, pointers, mask, reading=False):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if addresses.size == 0:
             return None
         low, high = int(addresses.min()), int(addresses.max())
-        inside = any(start <= low and high < end for start, end in self._spans)
+        inside = any(start <= low and high < end for start, end in self._spans[reading])
         assert inside, f"{self.launches[-1]} leaves its tensors"
         return low, high
 
     def _load(self, original, builder, pointers, mask, other, *rest, **options):
-        if touched := self._touched(pointers, mask):
+        if touched := self._touched(pointers, mask, reading=True):
             self.read.append(touched)
         loaded = original(builder, pointers, mask, other, *rest, **options)
         if other is None and not mask.data.all():

@@ -43,7 +43,7 @@ def dequantize_flat(
         tl.store(out + first + few, _decoded(piece, scale, table, out), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "block_rows"])
 def dequantize_matrix(
     codes: tl.tensor,
     out: tl.tensor,
@@ -56,7 +56,7 @@ def dequantize_matrix(
     scale: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_column_stride: tl.tensor,
-    block_rows: tl.constexpr,
+    block_rows: tl.tensor,
     block_columns: tl.constexpr,
     ROW_MULTIPLE: tl.constexpr,
     HEIGHT: tl.constexpr,

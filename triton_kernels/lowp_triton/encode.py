@@ -38,7 +38,7 @@ def encode_flat(
         tl.store(codes + first + few, _encoded(piece, scale, table, HYBRID), inside)
 
 
-@triton.jit(do_not_specialize=["rows", "padded_rows", "row_size"])
+@triton.jit(do_not_specialize=["rows", "block_rows", "padded_rows", "row_size"])
 def encode_matrix(
     x: tl.tensor,
     codes: tl.tensor,
@@ -50,7 +50,7 @@ def encode_matrix(
     scale: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_column_stride: tl.tensor,
-    block_rows: tl.constexpr,
+    block_rows: tl.tensor,
     block_columns: tl.constexpr,
     valid_rows: tl.tensor,
     padded_rows: tl.tensor,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lowp_triton import groups, tiles
+from lowp_triton import groups, splits, tiles
 from lowp_triton.chip import chip_of
 from lowp_triton.groups import planned_tile
 from lowp_triton.operands import ALIGNMENT, Operand, Product, scale_step
@@ -71,7 +71,9 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return left, right
 
 
-@triton.jit(do_not_specialize=["m", "k", "slices", "a_scale_row_stride", "a_scale_k_stride"])
+@triton.jit(
+    do_not_specialize=["m", "k", "slices", "split_length", "a_scale_row_stride", "a_scale_k_stride"]
+)
 def gemm(
     a: tl.tensor,
     a_term_stride: tl.tensor,
@@ -87,6 +89,7 @@ def gemm(
     plan: tl.tensor,
     k_bounds: tl.tensor,
     slices: tl.tensor,
+    split_length: tl.tensor,
     a_scale: tl.tensor,
     a_scale_row_stride: tl.tensor,
     a_scale_k_stride: tl.tensor,
@@ -108,7 +111,7 @@ def gemm(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    tl.assume(k > 0)  # or Triton 3.6 waits after every wgmma
+    tl.assume(split_length > 0)  # or Triton 3.6 waits after every wgmma
     down = tl.cast(tl.cdiv(m, M) if plan is None else tl.load(plan), tl.int32)
     across = tl.cast(tl.cdiv(n, N), tl.int32)
     count = down * across * slices
@@ -121,15 +124,16 @@ def gemm(
         else:
             group, first_row, end_row = planned_tile(plan, row_tile)
         if k_bounds is None:
-            start_k, end_k = 0, k
+            start_k, end_k, length = result.to(k.dtype) * split_length, k, split_length
         else:
             start_k, end_k = tl.load(k_bounds + result), tl.load(k_bounds + result + 1)
+            length = end_k - start_k
         row = first_row + tl.arange(0, M)[:, None]
         column = first_column + tl.arange(0, N)[None, :]
         b_scales = None if b_scale is None else b_scale + group * b_scale_group_stride
 
         sums = tl.zeros((M, N), tl.float32)
-        for step in range(tl.cdiv(end_k - start_k, K) * TERMS):
+        for step in range(tl.cdiv(length, K) * TERMS):
             at, term = start_k + step // TERMS * K, step % TERMS
             left = _load_tile(
                 a, a_term_stride, a_stride, term, first_row, m, at, end_k,
@@ -158,9 +162,10 @@ def gemm(
             column_factor = final_scale(b_scales, some, n, b_scale_row_stride, b_scale_length)
             values = quarters[quarter] * (row_factor * column_factor)
             if bias is not None:
-                values += load_line(bias + group * bias_group_stride, some, n, bias_stride)
+                biases = load_line(bias + group * bias_group_stride, some, n, bias_stride)
+                values += tl.where(result == 0, biases, 0.0)
             if k_bounds is not None:
-                values = tl.where(end_k > start_k, values, 0.0)  # whatever the scales hold
+                values = tl.where(length > 0, values, 0.0)  # whatever the scales hold
             target = out + (result * m + row) * out_stride + some
             tl.store(target, values, (row < end_row) & (some < n))
 
@@ -187,33 +192,37 @@ def multiply(
     """Operands come from `as_floats`. A 3-D result means that the groups split K, not the rows."""
     a, b, _, out = product
     m, n, k = a.data.shape[1], *b.data.shape[1:]
-    slices = len(out) if out.dim() == 3 else 1
+    groups_of_k = out.dim() == 3
     chip = chip_of(out.device)
     step, aligned = scale_step(a, b), (n | out.stride(-2)) % ALIGNMENT == 0
-    tile = tiles.gemm_tile(chip, slices * m, n, b.data.element_size(), step, aligned)
+    tile = tiles.gemm_tile(chip, out.numel() // n, n, b.data.element_size(), step, aligned)
     if b.scale is not None and b.scale_length:
         b = b._replace(scale=b.scale.mT.contiguous().mT)  # each step then loads adjacent scales
     plan = k_bounds = None
-    down = tiles.ceil_div(m, tile.m)
-    if group_list is not None and out.dim() == 3:
+    down, across, split_length = tiles.ceil_div(m, tile.m), tiles.ceil_div(n, tile.n), k
+    if group_list is None and step is None and out.is_contiguous():
+        split_length = min(k, tiles.gemm_split_length(chip, down * across, k, tile))
+    results = out if groups_of_k else splits.parts_for(out, tiles.ceil_div(k, split_length))
+    if group_list is not None and groups_of_k:
         k_bounds = groups.group_bounds(group_list, counts, k)
     elif group_list is not None:
-        plan = groups.row_plan(group_list, counts, tile.m, out[None])
+        plan = groups.row_plan(group_list, counts, tile.m, results)
         down = groups.most_row_tiles(m, len(group_list), tile.m)
     # A descriptor takes 32-bit coordinates.
     descriptors = chip.descriptors and k_bounds is None and max(m, n, k) < 1 << 30
     a_scale, _, *a_scale_rest = a.scale_arguments()
-    gemm[(min(tiles.resident_programs(chip, tile), slices * down * tiles.ceil_div(n, tile.n)),)](
+    gemm[(min(tiles.resident_programs(chip, tile), len(results) * down * across),)](
         *_source(a, k_major[0], tile.m, tile.k, descriptors),
         *_source(b, k_major[1], tile.n, tile.k, descriptors),
-        out,
-        out.stride(-2),
+        results,
+        results.stride(1),
         m,
         n,
         k,
         plan,
         k_bounds,
-        slices,
+        len(results),
+        split_length,
         a_scale,
         *a_scale_rest,
         *b.scale_arguments(),
@@ -230,3 +239,5 @@ def multiply(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    if not groups_of_k:
+        splits.add_parts(results, out)

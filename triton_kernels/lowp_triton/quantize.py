@@ -35,14 +35,24 @@ def quantize_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    starts, column = row[:, None] * columns, tl.arange(0, WIDTH)[None, :]
-    inside = (row[:, None] < rows) & (column < columns)
-    tile = tl.load(x + row[:, None] * row_stride + column, inside, other=0.0)
-    wide = without_padding(tile, starts, column, valid_rows, padded_rows, row_size)
-    scale = scale_for(tl.max(magnitude_bits(wide), 1), target)
+    x += row[:, None] * row_stride
+    starts, row_inside = row[:, None] * columns, row[:, None] < rows
+    PIECES: tl.constexpr = 3 if WIDTH % 3 == 0 else 1
+    offsets = tl.arange(0, WIDTH // PIECES)[None, :]
+    held = ()
+    largest = tl.zeros((HEIGHT, WIDTH // PIECES), tl.int32)
+    for piece in tl.static_range(PIECES):
+        column = piece * (WIDTH // PIECES) + offsets
+        part = tl.load(x + column, row_inside & (column < columns), other=0.0)
+        wide = without_padding(part, starts, column, valid_rows, padded_rows, row_size)
+        largest = tl.maximum(largest, magnitude_bits(wide))
+        held += ((column, part, wide),)  # type: ignore[assignment]
+    scale = scale_for(tl.max(largest, 1), target)
     tl.store(scales + row, scale, row < rows)
-    quotient = divide_by_own_scale(wide, scale[:, None])
-    tl.store(codes + starts + column, code_of(quotient, tile, table, HYBRID), inside)
+    for piece in tl.static_range(PIECES):
+        column, part, wide = held[piece]  # type: ignore[var-annotated]
+        found = code_of(divide_by_own_scale(wide, scale[:, None]), part, table, HYBRID)
+        tl.store(codes + starts + column, found, row_inside & (column < columns))
 
 
 @triton.jit(do_not_specialize=["padded_rows", "row_size"])

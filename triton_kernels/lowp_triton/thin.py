@@ -1,22 +1,16 @@
-"""Products with few rows, whose cost is reading the weight: its codes are decoded in the K loop.
-
-Where the tiles would leave the chip idle, K is split: each part writes float32 sums of its own, and
-a second kernel adds them in a fixed order.
-"""
+"""Products with few rows, whose cost is reading the weight: it is decoded in the K loop."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowp_triton import groups, tiles
+from lowp_triton import groups, splits, tiles
 from lowp_triton.chip import chip_of
 from lowp_triton.groups import planned_tile
 from lowp_triton.operands import Product, is_aligned, scale_step
 from lowp_triton.scales import final_scale, load_line, step_scale
 from lowp_triton.tables import value_table
-
-_SUM_BLOCK = 512
 
 
 @triton.jit
@@ -66,15 +60,19 @@ def thin(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    row_tile, split = tl.program_id(0) % down, tl.program_id(1).to(tl.int64)
+    # Programs that run together share what is larger: the weights, or each group's own rows.
+    program, split = tl.program_id(0), tl.program_id(1).to(tl.int64)
     if plan is None:
+        row_tile, column_tile = program % down, program // down
         group, first_row, end_row = tl.zeros((), tl.int64), row_tile.to(tl.int64) * M, m
     else:
+        across = tl.num_programs(0) // down
+        row_tile, column_tile = program // across, program % across
         if row_tile >= tl.load(plan):
             return
         group, first_row, end_row = planned_tile(plan, row_tile)
     row = first_row + tl.arange(0, M)[:, None]
-    column = (tl.program_id(0) // down).to(tl.int64) * N + tl.arange(0, N)[None, :]
+    column = column_tile.to(tl.int64) * N + tl.arange(0, N)[None, :]
     b_scales = None if b_scale is None else b_scale + group * b_scale_group_stride
 
     start_k, depth = split * split_length, tl.arange(0, K)
@@ -117,18 +115,6 @@ def thin(
     tl.store(out + (split * m + row) * n + column, sums, (row < end_row) & (column < n))
 
 
-@triton.jit(do_not_specialize=["count", "splits"])
-def add_splits(
-    parts: tl.tensor, out: tl.tensor, count: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for _ in tl.range(splits, loop_unroll_factor=4):
-        total += tl.load(parts + at, at < count, other=0.0)
-        parts += count
-    tl.store(out + at, total, at < count)
-
-
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -137,17 +123,15 @@ def multiply(product: Product, group_list: Tensor | None = None, counts: bool = 
     (m, n), (group_count, _, k) = out.shape, b.data.shape
     chip = chip_of(out.device)
     aligned = is_aligned(b.data if b.k_major else b.data.mT)
-    # Room for twice the mean, since a group that needs a second tile is decoded again.
-    rows, step = min(m, 2 * tiles.ceil_div(m, group_count)), scale_step(a, b)
+    rows, step = tiles.rows_to_expect(m, group_count), scale_step(a, b)
     tile = tiles.thin_tile(chip, rows, len(a.data), step, aligned)
     down = groups.most_row_tiles(m, group_count, tile.m)
     programs = down * tiles.ceil_div(n, tile.n)
-    split_length = tiles.split_length(chip, programs, k, tile)
-    splits = tiles.ceil_div(k, split_length)
-    parts = out[None] if splits == 1 else out.new_empty((splits, m, n), dtype=torch.float32)
+    split_length = tiles.thin_split_length(chip, programs, k, tile)
+    parts = splits.parts_for(out, tiles.ceil_div(k, split_length))
     plan = None if group_list is None else groups.row_plan(group_list, counts, tile.m, parts)
     a_scale, _, *a_scale_rest = a.scale_arguments()
-    thin[(programs, splits)](
+    thin[(programs, len(parts))](
         a.data,
         a.data.stride(1),
         b.data,
@@ -175,5 +159,4 @@ def multiply(product: Product, group_list: Tensor | None = None, counts: bool = 
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        add_splits[(tiles.ceil_div(m * n, _SUM_BLOCK),)](parts, out, m * n, splits, _SUM_BLOCK)
+    splits.add_parts(parts, out)

@@ -37,14 +37,23 @@ FLAT_TAIL_BLOCK = 256
 AMAX_STEPS = 4  # tiles that a program reduces before its atomic
 MATRIX_TILES = tuple(Tile(4096 // width, width) for width in (4096, 1024, 256, 64, 32, 16))
 SQUARE_TILE = Tile(64, 64)
+# A width of three powers of two is held as three pieces, and saves most of the masked lanes.
 WHOLE_ROW_TILES = (
-    *(Tile(4096 >> shift, 1 << shift) for shift in range(4, 13)),
+    *(Tile(4096 >> shift, 1 << shift) for shift in range(4, 10)),
+    Tile(4, 768, 2),
+    Tile(4, 1024),
+    Tile(2, 1536, 2),
+    Tile(2, 2048),
+    Tile(1, 3072, 2),
+    Tile(1, 4096),
+    Tile(1, 6144),
     Tile(1, 8192, 8),
+    Tile(1, 12288, 8),
     Tile(1, 16384, 16),
 )
-# A longer row is read twice by one program, and comes from the cache the second time.
+# A longer row is read twice by one program, so that the cache can serve the second read.
 LONG_ROW_TILE = Tile(1, 8192, 8)
-LONGEST_ROW = 65536
+LONGEST_ROW = 32768
 
 
 def matrix_tile(columns: int, column_stride: int) -> Tile:
@@ -65,8 +74,6 @@ def whole_row_tile(columns: int) -> Tile | None:
 FEW_ROWS = 256  # up to here, for each group, decoding in the K loop beats a pass of its own
 PANEL = 16384  # rows of a dense operand that are decoded at once
 SCALE_STEPS = (128, 64, 32)  # lengths of K that can share a scale and still use tensor cores
-_SHORTEST_SPLIT = 512
-_WARPS_PER_PROCESSOR = 16  # as many as the shared memory of the thin kernel allows
 
 _ROOMY = 220 * 1024  # sm_90, sm_100
 _MIDDLING = 96 * 1024  # sm_80 to sm_89, sm_120. AMD's chips have 64 KB.
@@ -109,19 +116,38 @@ def thin_tile(chip: Chip, rows: int, terms: int, step: int | None, aligned: bool
     elif rows <= 64 or terms > 1 or step:
         m, n, k, warps = 64, 64, 64, 4
     elif rows <= 128 or chip.shared_memory < _ROOMY:
-        m, n, k, warps = 128, 128, 64, 8
+        m, n, k, warps = 128, 64, 64, 4
     else:
         m, n, k, warps = 256, 64, 64, 8
     # Bytes that are loaded one at a time each hold a register and an address.
     k = min(k, step or k, k if aligned else 32)
-    return ProductTile(m, n, k, warps, _stages(chip, k * (2 * terms * m + n)))
+    # A step decodes and then multiplies, so only other programs on the processor can overlap them.
+    stages = _stages(chip, k * (2 * terms * m + n), most=3 if m == 128 else 4)
+    return ProductTile(m, n, k, warps, stages)
 
 
-def split_length(chip: Chip, programs: int, k: int, tile: ProductTile) -> int:
-    """How much of K one program takes, so that few rows still keep the whole chip busy."""
-    wanted = _WARPS_PER_PROCESSOR // tile.warps * chip.processors // programs
-    splits = max(1, min(wanted, k // _SHORTEST_SPLIT))
-    return round_up(min(ceil_div(k, splits), 1 << 30), tile.k)  # the K loop counts in 32 bits
+def rows_to_expect(rows: int, groups: int) -> int:
+    """In one group, with room above the mean: a group that takes two tiles is decoded twice.
+
+    Up to 64 rows the room is free, and beyond that the tensor cores pay for it.
+    """
+    mean = ceil_div(rows, groups)
+    return min(rows, max(min(2 * mean, 64), mean + mean // 4))
+
+
+def _split_length(k: int, wanted: int, shortest: int, tile: ProductTile) -> int:
+    return round_up(ceil_div(k, max(1, min(wanted, k // shortest))), tile.k)
+
+
+def thin_split_length(chip: Chip, programs: int, k: int, tile: ProductTile) -> int:
+    """How much of K one program takes, so that every processor gets all that it can hold."""
+    resident = {16: 4, 64: 4, 128: 3}.get(tile.m, 1) * chip.processors
+    return min(_split_length(k, resident // programs, 512, tile), 1 << 30)  # it counts in 32 bits
+
+
+def gemm_split_length(chip: Chip, count: int, k: int, tile: ProductTile) -> int:
+    """For `count` tiles. Narrow layers' weight gradients have few, and a long K."""
+    return _split_length(k, resident_programs(chip, tile) // count, 2048, tile)
 
 
 def panel_length(size: int) -> int:

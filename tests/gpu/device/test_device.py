@@ -5,9 +5,16 @@ import torch
 
 import lowp_ops
 
+from case_table import ON_REQUEST, running_on
 from probes import run_python
 
 LOWP = torch.ops.lowp
+
+
+@pytest.fixture(autouse=True)
+def _on_triton():
+    with running_on(ON_REQUEST["triton-gpu"]):
+        yield
 
 
 def every_op(x, weights, ends):
@@ -85,10 +92,10 @@ def test_work_goes_to_the_current_stream():
     assert_same(actual, expected)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
 def test_work_goes_to_the_tensors_device():
     tensors = inputs(2000, "cuda:0")
-    last = torch.cuda.device_count() - 1
-    assert_same(every_op(*(each.cuda(last) for each in tensors)), every_op(*tensors))
+    assert_same(every_op(*(each.cuda(1) for each in tensors)), every_op(*tensors))
 
 
 def test_more_than_2_to_the_31_elements():

@@ -7,7 +7,7 @@ import torch
 
 import lowp_triton
 from lowp_ops._check.compare import REFERENCE, expect_same_bits, same_bits, same_values
-from lowp_triton import tiles
+from lowp_triton import chip, splits, tiles
 
 
 def integers(*shape):
@@ -65,6 +65,22 @@ def test_split_sums_are_repeatable_and_take_the_bias_once(subject):
     same_values(subject, "grouped_matmul", exact | {"layout": "NT"}, exact | {"layout": "NT"})
     inexact = {"a": torch.randn(2, 8000), "b": b[0], "layout": "NT"}
     expect_same_bits(subject.call("matmul", inexact)[0], subject.call("matmul", inexact)[0])
+
+
+@pytest.mark.parametrize("descriptors", [False, True])
+@pytest.mark.parametrize("a_type", [torch.uint8, torch.float32])
+@pytest.mark.parametrize("layout", ["NT", "TN"])
+def test_many_rows_split_a_long_k(subject, layout, a_type, descriptors, monkeypatch):
+    interpreted = chip.INTERPRETED._replace(processors=9, descriptors=descriptors)
+    monkeypatch.setattr(chip, "INTERPRETED", interpreted)
+    added, add_parts = [], splits.add_parts
+    monkeypatch.setattr(splits, "add_parts", lambda *both: added.append(both) or add_parts(*both))
+    m, n, k = 260, 20, 4099
+    a = integers(m, k) if a_type == torch.uint8 else torch.randint(-3, 4, (m, k)).float()
+    a, b = (x if layout == "NT" else x.t().contiguous() for x in (a, integers(n, k)))
+    arguments = {"a": a, "b": b, "b_scale": torch.tensor(0.5), "bias": torch.ones(n)}
+    same_values(subject, "matmul", arguments | {"layout": layout}, arguments | {"layout": layout})
+    assert [len(parts) for parts, _ in added] == [2]
 
 
 @pytest.mark.parametrize("length", [32, 3])

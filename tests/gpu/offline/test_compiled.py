@@ -1,17 +1,13 @@
 """The machine code of every kernel, compiled with no GPU."""
 
-import importlib
 import os
-import pkgutil
 import re
 
 import catalogue
 import pytest
 import torch
 import triton
-from triton.runtime.jit import JITFunction
 
-import lowp_triton
 from lowp_triton import tiles
 
 import offline
@@ -24,22 +20,13 @@ def test_the_version_that_was_asked_for():
     assert triton.__version__ == expected if expected else triton.__version__ >= "3.6"
 
 
-def kernels():
-    """A kernel returns nothing, where a device function returns a value."""
-    names = (each.name for each in pkgutil.iter_modules(lowp_triton.__path__))
-    modules = (importlib.import_module(f"lowp_triton.{name}") for name in names)
-    functions = (value for module in modules for value in vars(module).values())
-    jitted = (each for each in functions if isinstance(each, JITFunction))
-    return {each.__name__ for each in jitted if each.fn.__annotations__["return"] is None}
-
-
 def every_launch(chip):
     return [each for call in catalogue.EVERYTHING.values() for each in offline.launches(call, chip)]
 
 
 def test_the_catalogue_has_every_kernel_in_every_tile():
     launched = every_launch("sm_90")
-    assert {each.name for each in launched} == kernels()
+    assert {each.name for each in launched} == catalogue.kernels()
 
     def tiles_of(name):
         return {(*each.tile, *each.options.values()) for each in launched if each.name == name}
@@ -67,7 +54,9 @@ def test_on_sm_90(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.LARGE_PRODUCTS | catalogue.SCALED_PRODUCTS)
 def test_large_products_pipeline_wgmma(name):
-    launch = offline.launches(catalogue.EVERYTHING[name]).pop()
+    [launch] = (
+        each for each in offline.launches(catalogue.EVERYTHING[name]) if each.name == "gemm"
+    )
     loop = launch.compile().main_loop()
     fetch = "UTMALDG" if launch.arguments["DESCRIPTORS"] else r"LDGSTS.*\.128"
     assert any(re.match(fetch, each.opcode) for each in loop)
@@ -118,7 +107,7 @@ def sample(chip):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", sorted(kernels()))
+@pytest.mark.parametrize("kernel", sorted(catalogue.kernels()))
 @pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_100", "gfx942"])
 def test_on_other_chips(chip, kernel):
     launched = [each for each in sample(chip) if each.name == kernel]

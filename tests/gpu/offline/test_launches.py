@@ -1,6 +1,9 @@
 """What the launchers do, seen on meta tensors. They hold no values for the host to wait for."""
 
+import runpy
 import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import catalogue
 import pytest
@@ -8,6 +11,8 @@ import torch
 from catalogue import call
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lowp_ops import _ops
+from lowp_ops._check import Subject, cases
 from lowp_triton import tiles
 
 import offline
@@ -65,6 +70,49 @@ def test_launches_do_not_depend_on_the_groups(layout, rows_each):
 
     assert names(2) == names(64) == names(1000)
     assert len(names(2)) <= 4
+
+
+def test_a_sequence_length_is_no_constant():
+    def calls(length):
+        for op in (catalogue.quantize, catalogue.dequantize):
+            yield call(op, (4, length, 1024), (4, 1, 1024))
+
+    assert variants(each for n in TOKEN_COUNTS[1:] for each in calls(n)) == variants(calls(2))
+
+
+def test_check_reaches_every_kernel_and_every_main_tile(monkeypatch):
+    launched = []
+
+    def record(subject, op, arguments, *_):
+        given = {
+            name: torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta")
+            for name, each in arguments.items()
+            if torch.is_tensor(each)
+        }
+        module = getattr(_ops, op)
+        with mock.patch.object(module, "backend_for", lambda _: SimpleNamespace(**adapter)):
+            launched.extend(offline.launches(lambda: module._kernel(**arguments | given)))
+
+    for name in ("same_bits", "same_values", "within_bound"):
+        monkeypatch.setattr(cases, name, record)
+    with monkeypatch.context() as pretend:
+        pretend.setattr(torch.cuda, "is_available", lambda: True)
+        pretend.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+        adapter = runpy.run_module("lowp_ops._backends.triton")
+    torch.use_deterministic_algorithms(False)  # or it would fill the 2 GiB of one case
+    for case in cases.conformance_cases(Subject("triton", torch.device("cuda"))):
+        case.verify(None)
+
+    assert {each.name for each in launched} == catalogue.kernels()
+    chip = offline.CHIPS["sm_90"].chip
+    main = {("thin", tiles.thin_tile(chip, m, 1, None, True)[:3]) for m in range(1, 257)}
+    main |= {(name, tile[:3]) for name, tile in catalogue.product_tiles(chip) if name == "gemm"}
+    assert main <= {(each.name, each.tile) for each in launched}
+
+
+def test_a_narrow_weight_gradient_splits_k():
+    launched = offline.launches(call(catalogue.matmul, 512, 512, 65536, "TN"))
+    assert [each.grid for each in launched if each.name == "gemm"] == [(128,)]
 
 
 def test_few_rows_split_k_until_the_chip_is_busy():
