@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # Two test processes share the cores, so idle threads must sleep rather than spin.
@@ -8,7 +9,7 @@ NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.asc')
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
-.PHONY: demo test test-slow test-ascend test-sanitize lint format bench clean
+.PHONY: demo test test-slow test-ascend test-triton test-sanitize lint format bench gpu gpu-report clean
 
 demo: .venv/.package
 	$(BIN)/python -m lowp_ops demo $(ARGS)
@@ -17,12 +18,26 @@ test: .venv/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: .venv/.dev
-	$(PYTEST) -m slow --ignore tests/ascend $(ARGS)
+	$(PYTEST) -m slow --ignore tests/ascend --ignore tests/gpu $(ARGS)
 
 # `make test` has the host model with 5 cores. The slow tests download the torch-npu wheel.
 test-ascend: .venv/.dev
 	LOWP_TEST_TARGETS=ascend-model-1,ascend-model-64 $(PYTEST) -k ascend-model- tests/ops $(ARGS)
 	$(PYTEST) -m slow tests/ascend $(ARGS)
+
+# Triton decides at import whether it interprets, so each line is a process of its own.
+INTERPRETED := TRITON_INTERPRET=1 OMP_NUM_THREADS=1 LOWP_TEST_TARGETS=triton-interpreted
+test-triton: .venv/.dev build/triton-3.6.0 build/triton-3.8.0
+	$(INTERPRETED) $(PYTEST) tests/gpu $(ARGS)
+	$(INTERPRETED) $(PYTEST) -k triton-interpreted tests/ops $(ARGS)
+	$(INTERPRETED)-gemm $(PYTEST) -k 'not long_k and not beyond and not tile_edge' \
+		tests/ops/test_matmul.py tests/ops/test_grouped_matmul.py $(ARGS)
+	$(PYTEST) -m slow tests/gpu $(ARGS)
+	for version in 3.6.0 3.8.0; do \
+		export PYTHONPATH=$(CURDIR)/build/triton-$$version LOWP_TEST_TRITON_VERSION=$$version; \
+		$(INTERPRETED) $(PYTEST) tests/gpu/interpreter/test_corrections.py $(ARGS) || exit; \
+		$(PYTEST) tests/gpu -k 'version or large_products or asynchronously' $(ARGS) || exit; \
+	done
 
 # Python is built without ASan, so its runtime is preloaded, with libstdc++ for C++ exceptions.
 test-sanitize: build/sanitize/.built
@@ -48,6 +63,13 @@ bench: .venv/.dev
 	$(BIN)/pytest perf -q --benchmark-quiet --allocator=default $(ARGS)
 	$(BIN)/pytest perf -q --benchmark-quiet --allocator=reuse $(ARGS)
 
+# With the machine's own torch and Triton, and no network.
+gpu:
+	PATH='$(SYSTEM_PATH)' $(PYTHON) perf/gpu/run.py $(ARGS)
+
+gpu-report: .venv/.dev
+	@$(BIN)/python perf/gpu/report.py
+
 clean:
 	rm -rf .venv build dist lowp_ops.egg-info lowp_ops/_backends/*.so lowp_ops/_backends/*.log
 
@@ -61,6 +83,9 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
 	$(DEVELOPMENT_BUILD) $(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.package
+
+build/triton-%: | $(BIN)/python
+	$(BIN)/pip install --no-deps --target $@ triton==$*
 
 build/sanitize/.built: .venv/.dev
 	$(DEVELOPMENT_BUILD) CMAKE_ARGS=-DLOWP_SANITIZE=ON \

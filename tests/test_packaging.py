@@ -72,6 +72,8 @@ def test_from_a_wheel(source, environment):
     needed = run("readelf", "--dynamic", module).stdout
     assert "libstdc++" in needed
     assert not any(library in needed for library in ("libtorch", "libc10", "libgomp"))
+    interpreted = {"LOWP_BACKEND": "triton", "TRITON_INTERPRET": "1"}
+    assert environment.python("-c", TRAIN, **interpreted).stdout == "reference cpu triton\n"
     assert "Plot written" in environment.python("-m", "lowp_ops", "demo", "--steps", 2).stdout
 
 

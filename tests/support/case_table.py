@@ -5,6 +5,7 @@ import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import lowp_ops
 
@@ -14,6 +15,7 @@ class Target(NamedTuple):
     device: str = "cpu"
     tier: str | None = None
     cores: int | None = None
+    few_rows: int | None = None
 
 
 def processor_tiers():
@@ -36,6 +38,8 @@ TARGETS = {
 # These need hardware, time or a process of their own. LOWP_TEST_TARGETS=name,... runs them instead.
 ON_REQUEST = {
     "triton-interpreted": Target("triton"),
+    # Few of the cases have enough rows to reach that kernel by themselves.
+    "triton-interpreted-gemm": Target("triton", few_rows=0),
     "triton-gpu": Target("triton", "cuda"),
     "ascend-model-1": Target("ascend-model", cores=1),
     "ascend-model-64": Target("ascend-model", cores=64),
@@ -59,4 +63,10 @@ def running_on(target):
 
             stack.callback(ascend_model.set_cores, _ascend_model.vector_cores())
             ascend_model.set_cores(target.cores)
+        if target.backend == "triton" and target.device == "cpu":
+            from watchdog import watching
+
+            stack.enter_context(watching())
+        if target.few_rows is not None:
+            stack.enter_context(mock.patch("lowp_triton.tiles.FEW_ROWS", target.few_rows))
         yield

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import catalogue
 import pytest
@@ -11,6 +12,7 @@ import triton
 from lowp_triton import tiles
 
 import offline
+from probes import ROOT, run
 
 PRODUCTS = ("gemm", "thin")
 
@@ -38,17 +40,22 @@ def test_the_catalogue_has_every_kernel_in_every_tile():
     assert products == catalogue.product_tiles(offline.CHIPS["sm_90"].chip)
 
 
+def fitting_binary(launch):
+    binary, where = launch.compile(), (launch.name, launch.tile)
+    assert binary.shared_memory <= launch.driver.shared_memory, where
+    assert binary.spilled_bytes == 0, where
+    # Approximate division, flushed subnormals and tf32 would each change bits.
+    assert not re.search(r"div\.(full|approx)|\.ftz|tf32", binary.asm["ptx"]), where
+    if launch.name in PRODUCTS:
+        assert not re.search("C7515|serializ", binary.ptxas_notes), where
+    return binary
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.EVERYTHING)
 def test_on_sm_90(name):
     for launch in offline.launches(catalogue.EVERYTHING[name]):
-        binary, where = launch.compile(), (launch.name, launch.tile)
-        assert binary.shared_memory <= offline.CHIPS["sm_90"].shared_memory, where
-        assert binary.spilled_bytes == 0, where
-        # Approximate division, flushed subnormals and tf32 would each change bits.
-        assert not re.search(r"div\.(full|approx)|\.ftz|tf32", binary.asm["ptx"]), where
-        if launch.name in PRODUCTS:
-            assert not re.search("C7515|serializ", binary.ptxas_notes), where
+        fitting_binary(launch)
 
 
 @pytest.mark.slow
@@ -57,7 +64,7 @@ def test_large_products_pipeline_wgmma(name):
     [launch] = (
         each for each in offline.launches(catalogue.EVERYTHING[name]) if each.name == "gemm"
     )
-    loop = launch.compile().main_loop()
+    loop = fitting_binary(launch).main_loop()
     fetch = "UTMALDG" if launch.arguments["DESCRIPTORS"] else r"LDGSTS.*\.128"
     assert any(re.match(fetch, each.opcode) for each in loop)
     assert sum(each.opcode.startswith("HGMMA") for each in loop) == launch.arguments["K"] // 16
@@ -77,7 +84,7 @@ def test_descriptors_are_used_from_sm_90_on(chip, expected):
 def test_few_rows_fetch_their_codes_asynchronously(m, layout):
     launched = offline.launches(catalogue.call(catalogue.matmul, m, 8192, 8192, layout))
     [launch] = (each for each in launched if each.name == "thin")
-    loop = offline.opcodes(launch.compile().main_loop())
+    loop = offline.opcodes(fitting_binary(launch).main_loop())
     assert {code for code in loop if re.match(r"LDG(\.|STS)", code)} == {"LDGSTS.E.BYPASS.128"}
 
 
@@ -126,3 +133,10 @@ def test_amd_rounds_to_float32_before_float16(scale):
     call = catalogue.call(catalogue.dequantize, catalogue.SQUARE, scale, torch.float16)
     [launch] = offline.launches(call, "gfx942")
     assert "v_fma_mix" not in launch.compile().asm["amdgcn"]
+
+
+@pytest.mark.slow
+def test_the_report_prints_every_case():
+    rows = run(sys.executable, ROOT / "perf" / "gpu" / "report.py").stdout.splitlines()[4:]
+    assert {row.split("|")[8].strip() for row in rows} == {"element", "weight", "warp, step"}
+    assert [row.split("|")[1].strip() for row in rows if "OVER" in row] == ["1 row, K = 8191"]
