@@ -90,7 +90,7 @@ def test_check_reaches_every_kernel_and_every_main_tile(monkeypatch):
             if torch.is_tensor(each)
         }
         module = getattr(_ops, op)
-        with mock.patch.object(module, "backend_for", lambda _: SimpleNamespace(**adapter)):
+        with mock.patch.object(module, "backend_for", return_value=SimpleNamespace(**adapter)):
             launched.extend(offline.launches(lambda: module._kernel(**arguments | given)))
 
     for name in ("same_bits", "same_values", "within_bound"):
