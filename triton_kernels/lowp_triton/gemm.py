@@ -72,7 +72,7 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit(
-    do_not_specialize=["m", "k", "slices", "split_length", "a_scale_row_stride", "a_scale_k_stride"]
+    do_not_specialize=["m", "k", "slices", "split_steps", "a_scale_row_stride", "a_scale_k_stride"]
 )
 def gemm(
     a: tl.tensor,
@@ -89,7 +89,7 @@ def gemm(
     plan: tl.tensor,
     k_bounds: tl.tensor,
     slices: tl.tensor,
-    split_length: tl.tensor,
+    split_steps: tl.tensor,
     a_scale: tl.tensor,
     a_scale_row_stride: tl.tensor,
     a_scale_k_stride: tl.tensor,
@@ -111,7 +111,7 @@ def gemm(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    tl.assume(split_length > 0)  # or Triton 3.6 waits after every wgmma
+    tl.assume(split_steps > 0)  # or Triton 3.6 waits after every wgmma
     down = tl.cast(tl.cdiv(m, M) if plan is None else tl.load(plan), tl.int32)
     across = tl.cast(tl.cdiv(n, N), tl.int32)
     count = down * across * slices
@@ -124,16 +124,16 @@ def gemm(
         else:
             group, first_row, end_row = planned_tile(plan, row_tile)
         if k_bounds is None:
-            start_k, end_k, length = result.to(k.dtype) * split_length, k, split_length
+            start_k, end_k, steps = result.to(k.dtype) * split_steps * K, k, split_steps
         else:
             start_k, end_k = tl.load(k_bounds + result), tl.load(k_bounds + result + 1)
-            length = end_k - start_k
+            steps = tl.cdiv(end_k - start_k, K)
         row = first_row + tl.arange(0, M)[:, None]
         column = first_column + tl.arange(0, N)[None, :]
         b_scales = None if b_scale is None else b_scale + group * b_scale_group_stride
 
         sums = tl.zeros((M, N), tl.float32)
-        for step in range(tl.cdiv(length, K) * TERMS):
+        for step in range(steps * TERMS):
             at, term = start_k + step // TERMS * K, step % TERMS
             left = _load_tile(
                 a, a_term_stride, a_stride, term, first_row, m, at, end_k,
@@ -165,7 +165,7 @@ def gemm(
                 biases = load_line(bias + group * bias_group_stride, some, n, bias_stride)
                 values += tl.where(result == 0, biases, 0.0)
             if k_bounds is not None:
-                values = tl.where(length > 0, values, 0.0)  # whatever the scales hold
+                values = tl.where(steps > 0, values, 0.0)  # whatever the scales hold
             target = out + (result * m + row) * out_stride + some
             tl.store(target, values, (row < end_row) & (some < n))
 
@@ -201,7 +201,7 @@ def multiply(
     plan = k_bounds = None
     down, across, split_length = tiles.ceil_div(m, tile.m), tiles.ceil_div(n, tile.n), k
     if group_list is None and step is None and out.is_contiguous():
-        split_length = min(k, tiles.gemm_split_length(chip, down * across, k, tile))
+        split_length = tiles.gemm_split_length(chip, down * across, k, tile)
     results = out if groups_of_k else splits.parts_for(out, tiles.ceil_div(k, split_length))
     if group_list is not None and groups_of_k:
         k_bounds = groups.group_bounds(group_list, counts, k)
@@ -222,7 +222,7 @@ def multiply(
         plan,
         k_bounds,
         len(results),
-        split_length,
+        tiles.ceil_div(split_length, tile.k),
         a_scale,
         *a_scale_rest,
         *b.scale_arguments(),

@@ -125,6 +125,11 @@ def test_on_other_chips(chip, kernel):
     if kernel == "gemm":
         instruction = {"sm_100": "tcgen05.mma", "gfx942": "v_mfma"}.get(chip, "mma.sync")
         assert instruction in launched[0].compile().asm["amdgcn" if chip == "gfx942" else "ptx"]
+    if kernel == "gemm" and chip in ("sm_80", "sm_89"):
+        loads = {
+            code for code in offline.opcodes(launched[0].compile().main_loop()) if "LDG" in code
+        }
+        assert loads == {"LDGSTS.E.BYPASS.128", "LDGDEPBAR"}
 
 
 @pytest.mark.slow
