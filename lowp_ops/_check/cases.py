@@ -193,6 +193,7 @@ def _matmul_cases() -> Iterator[Case]:
         )
     yield _dense(", groups of 32", 260, 48, 96, "NT", a_scale=(260, 3), b_scale=(3, 48))
     yield _dense(", groups of 1", 272, 48, 50, "TN", a_scale=(1, 50), b_scale=(50, 1))
+    yield _dense(", bfloat16 a", 2, 48, 8320, "NT", a_type=bfloat16, b_scale=(1, 48))
     yield _dense(", groups of 3", 5, 20, 96, "NN", a_scale=(5, 32), b_scale=(32, 20))
 
 

@@ -50,7 +50,7 @@ def quantize_rows(
     scale = scale_for(tl.max(largest, 1), target)
     tl.store(scales + row, scale, row < rows)
     for piece in tl.static_range(PIECES):
-        column, part, wide = held[piece]  # type: ignore[var-annotated]
+        column, part, wide = held[piece]
         found = code_of(divide_by_own_scale(wide, scale[:, None]), part, table, HYBRID)
         tl.store(codes + starts + column, found, row_inside & (column < columns))
 
