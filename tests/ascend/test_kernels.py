@@ -234,3 +234,13 @@ def test_a_failing_runtime_call_raises_with_its_status():
                 call()
     finally:
         _ascend_model.set_statuses(0, 0)
+
+
+def test_a_launch_is_not_blamed_for_an_earlier_failure():
+    _ascend_model.set_statuses(207001, 0)
+    try:
+        with pytest.raises(RuntimeError, match="207001"):
+            _ascend_model.vector_cores()
+    finally:
+        _ascend_model.set_statuses(0, 0)
+    assert LOWP.hifloat8_amax(torch.ones(4, 4)).item() == 1

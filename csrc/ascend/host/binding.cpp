@@ -68,10 +68,11 @@ void amax(uintptr_t stream, int dtype, BlocksTuple blocks, Address x, StridedTup
   const int64_t cores = vector_cores();
   const CodecPlan plan = plan_for(blocks, dtype, cores);
   const AmaxParts parts = plan_amax_parts(plan, cores);
-  launch_amax(grid_for(stream, plan.strips * parts.count, cores), DType(dtype),
-              {x, out, from<ValidRows>(valid), plan.tiling, parts.count, parts.tiles_each,
-               target == 0 ? 0 : 1 / target});
-  check_launch("hifloat8_amax");
+  checked_launch("hifloat8_amax", [&] {
+    launch_amax(grid_for(stream, plan.strips * parts.count, cores), DType(dtype),
+                {x, out, from<ValidRows>(valid), plan.tiling, parts.count, parts.tiles_each,
+                 target == 0 ? 0 : 1 / target});
+  });
 }
 
 void quantize(uintptr_t stream, int dtype, BlocksTuple blocks, Address x, StridedTuple valid,
@@ -79,27 +80,30 @@ void quantize(uintptr_t stream, int dtype, BlocksTuple blocks, Address x, Stride
   const int64_t cores = vector_cores();
   const CodecPlan plan = plan_for(blocks, dtype, cores);
   require(plan.strip_length == 1, "blocks that fit in a tile to quantize in one pass");
-  launch_quantize(grid_for(stream, plan.strips, cores), DType(dtype),
-                  {x, codes, scale, from<ValidRows>(valid), plan.tiling, 1 / target, hybrid});
-  check_launch("hifloat8_quantize");
+  checked_launch("hifloat8_quantize", [&] {
+    launch_quantize(grid_for(stream, plan.strips, cores), DType(dtype),
+                    {x, codes, scale, from<ValidRows>(valid), plan.tiling, 1 / target, hybrid});
+  });
 }
 
 void encode(uintptr_t stream, int dtype, BlocksTuple blocks, Address x, StridedTuple valid,
             Address scale, bool hybrid, bool saturate, Address codes) {
   const int64_t cores = vector_cores();
   const CodecPlan plan = plan_for(blocks, dtype, cores);
-  launch_encode(grid_for(stream, plan.strips * plan.strip_length, cores), DType(dtype),
-                {x, scale, codes, from<ValidRows>(valid), plan.tiling, hybrid, saturate});
-  check_launch("hifloat8_encode");
+  checked_launch("hifloat8_encode", [&] {
+    launch_encode(grid_for(stream, plan.strips * plan.strip_length, cores), DType(dtype),
+                  {x, scale, codes, from<ValidRows>(valid), plan.tiling, hybrid, saturate});
+  });
 }
 
 void dequantize(uintptr_t stream, int dtype, BlocksTuple blocks, Address codes, Address scale,
                 Address out) {
   const int64_t cores = vector_cores();
   const CodecPlan plan = plan_for(blocks, dtype, cores);
-  launch_dequantize(grid_for(stream, plan.strips * plan.strip_length, cores), DType(dtype),
-                    {codes, scale, out, plan.tiling});
-  check_launch("hifloat8_dequantize");
+  checked_launch("hifloat8_dequantize", [&] {
+    launch_dequantize(grid_for(stream, plan.strips * plan.strip_length, cores), DType(dtype),
+                      {codes, scale, out, plan.tiling});
+  });
 }
 
 void multiply(uintptr_t stream, int dtype, int64_t rows, int64_t columns, int64_t depth,
@@ -125,9 +129,10 @@ void multiply(uintptr_t stream, int dtype, int64_t rows, int64_t columns, int64_
   args.tiling = plan_multiply(args.groups.last - args.groups.first, typical_rows(args.groups, rows),
                               columns, depth, type, cores);
   const TileShape tile = {args.tiling.tile_rows, args.tiling.tile_columns};
-  launch_multiply(grid_for(stream, most_tiles(args.groups, tile, rows, columns), cores), type,
-                  transpose_a, transpose_b, args);
-  check_launch("hifloat8_multiply");
+  checked_launch("hifloat8_multiply", [&] {
+    launch_multiply(grid_for(stream, most_tiles(args.groups, tile, rows, columns), cores), type,
+                    transpose_a, transpose_b, args);
+  });
 }
 
 void finish(uintptr_t stream, int dtype, int64_t rows, int64_t columns, GroupsTuple group_fields,
@@ -138,11 +143,13 @@ void finish(uintptr_t stream, int dtype, int64_t rows, int64_t columns, GroupsTu
   const int64_t cores = vector_cores();
   const TileShape tile =
       plan_finish(groups.last - groups.first, typical_rows(groups, rows), columns, cores);
-  launch_finish(grid_for(stream, most_tiles(groups, tile, rows, columns), cores), float_type(dtype),
-                {from<Matrices>(sums), from<Matrices>(out), from<Vectors>(row_scale),
-                 from<Vectors>(column_scale), from<Vectors>(bias), rows, columns, groups, tile.rows,
-                 tile.columns});
-  check_launch("hifloat8_finish");
+  checked_launch("hifloat8_finish", [&] {
+    launch_finish(grid_for(stream, most_tiles(groups, tile, rows, columns), cores),
+                  float_type(dtype),
+                  {from<Matrices>(sums), from<Matrices>(out), from<Vectors>(row_scale),
+                   from<Vectors>(column_scale), from<Vectors>(bias), rows, columns, groups,
+                   tile.rows, tile.columns});
+  });
 }
 
 }  // namespace

@@ -33,7 +33,11 @@ int64_t vector_cores() { return cores(ACL_DEV_ATTR_VECTOR_CORE_NUM); }
 
 int64_t cube_cores() { return cores(ACL_DEV_ATTR_CUBE_CORE_NUM); }
 
-void check_launch(const char* kernel) {
+void checked_launch(const char* kernel, const std::function<void()>& launch) {
+  // The thread also keeps the status of an earlier call that its caller recovered from, such as an
+  // allocation that succeeded on a second try. Reading it clears it.
+  static_cast<void>(aclrtGetLastError(ACL_RT_THREAD_LEVEL));
+  launch();
   check(aclrtGetLastError(ACL_RT_THREAD_LEVEL), "launching the kernel", kernel);
 }
 

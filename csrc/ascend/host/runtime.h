@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 namespace lowp::ascend {
 
@@ -10,6 +11,6 @@ int64_t vector_cores();
 int64_t cube_cores();
 
 // A launch returns nothing, and leaves its status with the thread.
-void check_launch(const char* kernel);
+void checked_launch(const char* kernel, const std::function<void()>& launch);
 
 }  // namespace lowp::ascend

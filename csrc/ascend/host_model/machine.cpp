@@ -182,6 +182,8 @@ aclError aclrtGetDevice(int32_t* device) {
 aclError aclrtGetDeviceInfo(uint32_t, aclrtDevAttr attribute, int64_t* value) {
   const lowp::model::Device& device = lowp::model::device();
   *value = attribute == ACL_DEV_ATTR_CUBE_CORE_NUM ? device.cube_cores : device.vector_cores;
+  // Any call that fails leaves its status with the thread, and no later success removes it.
+  if (device.query_status != ACL_SUCCESS) lowp::model::last_status = device.query_status;
   return device.query_status;
 }
 
