@@ -115,7 +115,7 @@ def thin_tile(chip: Chip, rows: int, terms: int, step: int | None, aligned: bool
         m, n, k, warps = 16, 64, 128, 4
     elif rows <= 64 or terms > 1 or step:
         m, n, k, warps = 64, 64, 64, 4
-    elif rows <= 128 or chip.shared_memory < _ROOMY:
+    elif rows <= 128 or chip.shared_memory < _ROOMY or not aligned:
         m, n, k, warps = 128, 64, 64, 4
     else:
         m, n, k, warps = 256, 64, 64, 8
