@@ -1,0 +1,142 @@
+"""`enable_8bit_all_gather`: which weights can travel as codes, and marking them."""
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from lowp_ops._convert import layers
+from lowp_ops._convert.report import ConversionReport
+from lowp_ops._convert.selection import Filter
+from lowp_ops._functional import DEFAULT_STRATEGY
+from lowp_ops._quantizer import HiFloat8Quantizer
+from lowp_ops._strategy import HiFloat8LinearStrategy
+from lowp_ops.distributed._scales import GatherScales, Weight
+from lowp_ops.distributed._shard import is_marked, marked, unmarked
+from lowp_ops.nn._linear import is_sharded
+
+_OWNER = "enable_8bit_all_gather"
+
+
+def enable_8bit_all_gather(model: nn.Module, *, filter: Filter | None = None) -> ConversionReport:
+    """Has FSDP2 gather the weights of "tensorwise" layers as HiF8 codes, with unchanged results.
+
+    Call it after `convert` and before `fully_shard`. `filter(name, module) -> bool` narrows the
+    choice, and the report gives the reason for each layer left out. Calling it again replaces the
+    choice. On an error the model is left as it was.
+    """
+    _check_arguments(model, filter)
+    users = _users(model)
+    found = {name: each for name, each in model.named_modules() if layers.is_layer(each)}
+    quantizers: dict[Weight, HiFloat8Quantizer] = {}
+    report = ConversionReport([], {})
+    for name, layer in found.items():
+        plan = _plan(layer, users)
+        if not isinstance(plan, str) and filter is not None and not filter(name, layer):
+            plan = "left out by filter"
+        if isinstance(plan, str):
+            report.skipped[name] = plan
+        else:
+            report.converted.append(name)
+            quantizers |= plan
+
+    for layer in found.values():
+        _switch_off(layer)
+    if quantizers:
+        scales = GatherScales(model, quantizers)
+        for layer, key in quantizers:
+            _switch_on(layer, key, scales)
+    else:
+        warnings.warn(f"{_OWNER}: no layer can use it; the report says why", stacklevel=2)
+    return report
+
+
+def _check_arguments(model: nn.Module, filter: Filter | None) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{_OWNER}: model must be a torch.nn.Module, got {type(model).__name__}")
+    if filter is not None and not callable(filter):
+        raise TypeError(
+            f"{_OWNER}: filter must be a function (name, module) -> bool, got {filter!r}"
+        )
+    for name, module in model.named_modules():
+        if is_sharded(module) and layers.is_layer(module):
+            raise ValueError(
+                f"{_OWNER}: layer {name!r} is sharded already; call this before fully_shard"
+            )
+
+
+def _users(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    """The modules that hold each parameter, with its full name in each."""
+    users = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            users[parameter].append((module, name))
+    return dict(users.items())
+
+
+def _plan(
+    layer: nn.Module, users: dict[Tensor, list[tuple[nn.Module, str]]]
+) -> dict[Weight, HiFloat8Quantizer] | str:
+    """The quantizer of each of the layer's weights, or why they must travel as floats."""
+    if not layers.runs_in_hif8(layer):
+        return "it is not converted to HiF8"
+    plan = {}
+    for key, attribute in layers.strategy_attributes(layer).items():
+        weight = layer._parameters.get(key)
+        if weight is None:
+            return f"its {key} is computed, and not a parameter"
+        if ties := [name for module, name in users[weight] if module is not layer]:
+            return f"its {key} is tied to {ties[0]}"
+        strategy: Any = getattr(layer, attribute, DEFAULT_STRATEGY)
+        hook = getattr(strategy.quantize_weight, "__func__", None)
+        if hook is not HiFloat8LinearStrategy.quantize_weight:
+            return "its strategy has a quantize_weight of its own"
+        quantizer = strategy.weight_quantizer
+        if type(quantizer) is not HiFloat8Quantizer or quantizer.granularity != "tensor":
+            return f'its {key} is not scaled as in the "tensorwise" recipe'
+        plan[layer, key] = quantizer
+    return plan
+
+
+def _replace(layer: nn.Module, key: str, data: Tensor) -> None:
+    old = getattr(layer, key)
+    new = nn.Parameter(data, old.requires_grad)
+    for attribute in vars(old).keys() - {"floats", "key", "_is_param"}:  # libraries' own tags
+        vars(new).setdefault(attribute, vars(old)[attribute])
+    layer.register_parameter(key, new)
+
+
+def _switch_on(layer: Any, key: str, scales: GatherScales) -> None:
+    if not hasattr(layer, "_gather_scales"):
+        layer._register_state_dict_hook(_store_plain_tensors)
+        layer.register_load_state_dict_pre_hook(_mark_assigned_tensors)
+    layer._gather_scales = scales
+    _replace(layer, key, marked(getattr(layer, key), key))
+
+
+def _switch_off(layer: Any) -> None:
+    for key, weight in list(layer.named_parameters(recurse=False)):
+        if is_marked(weight):
+            layer._gather_scales.quantizers.pop((layer, key), None)
+            _replace(layer, key, unmarked(weight))
+
+
+def _marked_keys(layer: nn.Module) -> list[str]:
+    return [key for key, weight in layer.named_parameters(recurse=False) if is_marked(weight)]
+
+
+def _store_plain_tensors(layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for key in _marked_keys(layer):
+        if state[prefix + key] is not getattr(layer, key):  # keep_vars=True wants the parameter
+            state[prefix + key] = unmarked(state[prefix + key])
+
+
+def _mark_assigned_tensors(
+    layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """With `assign=True`, the loaded tensors become the parameters."""
+    if metadata.get("assign_to_params_buffers"):
+        for key in _marked_keys(layer):
+            if isinstance(state.get(prefix + key), Tensor):
+                state[prefix + key] = marked(state[prefix + key], key)

@@ -1,0 +1,103 @@
+"""The scales of sharded weights, from one all-reduce for each forward pass of the model.
+
+An amax is trusted only from the start of that pass to its end, and in backward, which must see the
+same codes. So nothing needs to know when an optimizer or a checkpoint changes a weight.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+from lowp_ops._amax import max_over_ranks, scale_for
+from lowp_ops._quantizer import HiFloat8Quantizer, matrix_block
+from lowp_ops.distributed._gathered import GatheredWeight
+from lowp_ops.distributed._placements import local_experts, local_part
+from lowp_ops.distributed._shard import WeightShard, is_marked
+
+Weight = tuple[nn.Module, str]  # a layer, and the name of one of its parameters
+
+
+class GatherScales:
+    """Shared by all the layers of a model."""
+
+    def __init__(self, model: nn.Module, quantizers: Mapping[Weight, HiFloat8Quantizer]) -> None:
+        self.quantizers = dict(quantizers)
+        self._amaxes: dict[Weight, Tensor] = {}
+        self._in_forward = self._has_run = False
+        self._hook = model.register_forward_pre_hook(self._begin_forward)
+        model.register_forward_hook(self._end_forward, always_call=True)
+
+    def lookup(
+        self, layer: nn.Module, key: str, dtype: torch.dtype
+    ) -> tuple[HiFloat8Quantizer, Tensor]:
+        """The quantizer, and the scale that it would give the whole weight cast to `dtype`."""
+        weight = layer, key
+        in_backward = torch._C._current_graph_task_id() != -1
+        if not (self._in_forward or in_backward):
+            self._reduce([weight])
+        elif weight not in self._amaxes:
+            unknown = (each for each in self.quantizers if each not in self._amaxes)
+            self._reduce([each for each in unknown if _is_sharded_now(getattr(*each))])
+        quantizer = self.quantizers[weight]
+        # Rounding keeps order, so the amax of the cast is the cast of the amax.
+        return quantizer, scale_for(self._amaxes[weight].to(dtype), quantizer.fp8_max)
+
+    def _reduce(self, weights: Sequence[Weight]) -> None:
+        amaxes = {}
+        spanning: dict[ProcessGroup, list[Weight]] = defaultdict(list)
+        for weight in weights:
+            parameter = getattr(*weight)
+            amaxes[weight] = _local_amax(parameter)
+            for axis, placement in enumerate(parameter.placements):
+                if not placement.is_replicate() and parameter.device_mesh.size(axis) > 1:
+                    spanning[parameter.device_mesh.get_group(axis)].append(weight)
+        for group, members in spanning.items():
+            reduced = max_over_ranks([amaxes[weight] for weight in members], group)
+            amaxes.update(zip(members, reduced, strict=True))
+        self._amaxes |= amaxes
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin_forward(self, model: nn.Module, _: Any) -> None:
+        self._amaxes.clear()
+        self._in_forward = True
+        if not self._has_run:
+            self._has_run = True
+            # fully_shard has since put its own hook first, and gathers the root's weights in it.
+            hooks: Any = model._forward_pre_hooks
+            hooks.move_to_end(self._hook.id, last=False)
+            self._warn_of_replaced_weights()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _end_forward(self, *_: Any) -> None:
+        self._in_forward = False
+
+    def _warn_of_replaced_weights(self) -> None:
+        parts = [local_part(getattr(*weight)) for weight in self.quantizers]
+        if lost := sum(not isinstance(part, WeightShard | GatheredWeight) for part in parts):
+            warnings.warn(
+                f"enable_8bit_all_gather: {lost} of {len(parts)} weights were replaced after the "
+                "call, and travel as floats; call it just before fully_shard",
+                stacklevel=1,
+            )
+
+
+def _is_sharded_now(parameter: Tensor) -> bool:
+    return isinstance(parameter, DTensor) and is_marked(parameter)
+
+
+def _local_amax(parameter: DTensor) -> Tensor:
+    """In the shape of the whole weight's scale, with zeros for experts that are elsewhere."""
+    shard: Any = local_part(parameter)
+    amax: Tensor = torch.ops.lowp.hifloat8_amax(shard.floats, matrix_block(shard, [-1, -1]))
+    amax = amax.to(parameter.device_mesh.device_type)  # the shard may be offloaded
+    if parameter.dim() == 2:
+        return amax
+    all_experts = amax.new_zeros((parameter.shape[0], 1, 1))
+    all_experts[local_experts(parameter)] = amax
+    return all_experts

@@ -1,0 +1,147 @@
+"""Short training runs, on ranks and in one process, and ways to compare them."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lowp_ops
+
+from models import causal_lm
+
+from .ranks import mesh
+
+STEPS = 3
+# Odd sizes, so that two ranks get uneven shards.
+_SETTINGS = {
+    "Llama": {"intermediate_size": 25},
+    "Mixtral": {"num_local_experts": 3},
+    "GptOss": {"num_local_experts": 3},
+}
+
+
+def language_model(family="Llama", recipe="tensorwise", **settings):
+    torch.manual_seed(0)
+    model = causal_lm(family, use_cache=False, **_SETTINGS[family] | settings)
+    if recipe is not None:
+        lowp_ops.convert(model, recipe)
+    return model
+
+
+def shard(model, dtype=None, on=None, **options):
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=on or mesh(dp=dist.get_world_size()), mp_policy=policy, **options)
+    return model
+
+
+def batch(step, replica):
+    generator = torch.Generator().manual_seed(100 * step + replica)
+    tokens = torch.randint(64, (2, 8), generator=generator)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def _sgd(parameters):
+    """With these powers of two only the sums round, so vector and scalar code agree."""
+    return torch.optim.SGD(parameters, lr=0.25, momentum=0.5)
+
+
+def train(model, replica=None, optimizer=_sgd):
+    """This replica's loss, and every whole gradient, at each step."""
+    replica = dist.get_rank() if replica is None else replica
+    optimizer, history = optimizer(model.parameters()), []
+    for step in range(STEPS):
+        loss = model(**batch(step, replica)).loss
+        loss.backward()
+        history.append([whole(loss), *(whole(each.grad) for each in model.parameters())])
+        optimizer.step()
+        optimizer.zero_grad()
+        lowp_ops.update_scales(model, group=dist.group.WORLD)
+    return history
+
+
+def train_alone(model, replicas=2, replica=None, dtype=torch.float32):
+    """The same with no collective: the replicas' batches in turn, with gradients averaged."""
+    replica = dist.get_rank() if replica is None else replica
+    optimizer, history = _sgd(model.parameters()), []
+    for step in range(STEPS):
+        cast = {name: each.to(dtype) for name, each in model.named_parameters()}
+        losses = [
+            torch.func.functional_call(model, cast, (), batch(step, each)).loss
+            for each in range(replicas)
+        ]
+        gradients = [torch.autograd.grad(loss, list(cast.values())) for loss in losses]
+        for parameter, parts in zip(model.parameters(), zip(*gradients, strict=True), strict=True):
+            parameter.grad = sum(part.float() for part in parts) / replicas
+        history.append([whole(losses[replica]), *(whole(each.grad) for each in model.parameters())])
+        optimizer.step()
+        lowp_ops.update_scales(model)
+    return history
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def distance(history, expected):
+    """The largest relative L2 error of a step's loss, or of its gradients taken together."""
+
+    def error(actual, wanted):
+        actual, wanted = (torch.cat([each.flatten() for each in x]) for x in (actual, wanted))
+        return (actual - wanted).norm() / wanted.norm()
+
+    steps = zip(history, expected, strict=True)
+    errors = [error(a[part], b[part]) for a, b in steps for part in (slice(1), slice(1, None))]
+    return torch.stack(errors).max().item()
+
+
+class Collectives(TorchDispatchMode):
+    """The bytes that this rank gives to each all-gather and all-reduce."""
+
+    def __init__(self):
+        super().__init__()
+        self.gathers, self.reductions = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # to be called again with what DTensor makes of it
+        name = op.name()
+        if name == "c10d::_allgather_base_":
+            self.gathers.append(args[1].nbytes)
+        elif name == "_c10d_functional::all_gather_into_tensor":
+            self.gathers.append(args[0].nbytes)
+        elif name == "_c10d_functional::all_reduce":
+            self.reductions.append(args[0].nbytes)
+        return op(*args, **(kwargs or {}))
+
+
+def mlp(recipe="tensorwise", hidden=25):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(12, hidden), nn.ReLU(), nn.Linear(hidden, 7))
+    if recipe is not None:
+        lowp_ops.convert(model, recipe)
+    return model
+
+
+def shard_mlp(model, **options):
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh(dp=dist.get_world_size()), **options)
+    return model
+
+
+@contextlib.contextmanager
+def saved_for_backward():
+    """Each tensor, with the bytes that it still holds when the block ends."""
+    tensors, sizes = [], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: tensors.append(x) or x, lambda x: x):
+        yield sizes
+    for tensor in (getattr(each, "codes", each) for each in tensors):
+        sizes.append((tensor.dtype, tuple(tensor.shape), tensor.untyped_storage().nbytes()))
