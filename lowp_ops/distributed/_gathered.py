@@ -1,6 +1,6 @@
 """The weight that a layer sees after an 8-bit all-gather."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -34,12 +34,21 @@ class GatheredWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GatheredWeight({list(self.shape)}, {self.dtype}, {self.quantizer})"
 
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "enable_8bit_all_gather: a gathered weight holds only codes, and cannot be saved; "
+            "save the model's state_dict(), or call reshard() first"
+        )
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["codes", "scale"], (self.quantizer, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *_: Any) -> "GatheredWeight":
         return GatheredWeight(inner["codes"], inner["scale"], *context)
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self, self.scale.shape, self.device, self.requires_grad))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -23,7 +23,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def like(template: DTensor, local: Tensor) -> DTensor:
     """Another DTensor of the same layout. `from_local` would move an offloaded part."""
-    return DTensor(local, template._spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(local, template._spec, requires_grad=False)
 
 
 def local_experts(weight: DTensor, gathered_over: DeviceMesh | None = None) -> slice:
@@ -82,4 +82,4 @@ def globalize(
     spec = DTensorSpec(
         mesh, tuple(placements), TensorMeta(shape, make_contiguous_strides_for(shape), local.dtype)
     )
-    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(local, spec, requires_grad=False)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils._pytree import tree_map_only
 
 from lowp_ops._amax import max_over_ranks, scale_for
+from lowp_ops._groups import Groups
 from lowp_ops.distributed._gathered import GatheredWeight
 from lowp_ops.distributed._placements import (
     Splits,
@@ -83,7 +84,9 @@ def _with_scale(
 @_rule("hifloat8_encode", "hifloat8_dequantize")
 def _elementwise(op: Any, mesh: DeviceMesh, out: Tensor, scale: Tensor | None, **rest: Any) -> Any:
     data = rest.pop("x" if "x" in rest else "codes")
-    splits = keeping_blocks_whole(splits_of(data, mesh), mesh, data.shape, _scale_shape(data, scale))
+    splits = keeping_blocks_whole(
+        splits_of(data, mesh), mesh, data.shape, _scale_shape(data, scale)
+    )
     local = op(*_with_scale(data, scale, mesh, splits), **rest)
     return globalize(local, mesh, placements_of(splits), out.shape)
 
@@ -213,3 +216,13 @@ def _matmul(
 @_rule("_copy_after")
 def _copy_after(op: Any, mesh: DeviceMesh, out: Tensor, tensor: DTensor, after: Tensor) -> DTensor:
     return globalize(op(local_part(tensor), local_part(after)), mesh, tensor.placements, out.shape)
+
+
+def sum_by_group(rows: DTensor, groups: Groups) -> DTensor:
+    """A grouped layer's bias gradient. Split columns stay split."""
+    placements = [each if each.is_shard(1) else Replicate() for each in rows.placements]
+    entries = groups.entries
+    groups = Groups(entries.full_tensor() if isinstance(entries, DTensor) else entries, groups.kind)
+    sums = groups.sum(rows.redistribute(placements=placements).to_local())
+    shape = torch.Size([sums.shape[0], rows.shape[1]])
+    return DTensor.from_local(sums, rows.device_mesh, placements, shape=shape, stride=(shape[1], 1))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lowp_ops._amax import max_over_ranks, scale_for
@@ -67,6 +68,7 @@ class GatherScales:
         self._amaxes.clear()
         self._in_forward = True
         if not self._has_run:
+            _check_resharding(model)
             self._has_run = True
             # fully_shard has since put its own hook first, and gathers the root's weights in it.
             hooks: Any = model._forward_pre_hooks
@@ -85,6 +87,21 @@ class GatherScales:
                 "call, and travel as floats; call it just before fully_shard",
                 stacklevel=1,
             )
+
+
+def _check_resharding(model: nn.Module) -> None:
+    """FSDP2 cannot do this with any all-gather extension, and fails without saying so."""
+    states = [each._get_fsdp_state() for each in model.modules() if isinstance(each, FSDPModule)]
+    for state in states:
+        # Older versions of torch have one group or none.
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            has_codes = any(is_marked(each.sharded_param) for each in group.fsdp_params)
+            if has_codes and group._use_post_forward_mesh:
+                raise ValueError(
+                    "enable_8bit_all_gather: fully_shard's reshard_after_forward must be True, "
+                    "False or None, got a number of ranks"
+                )
 
 
 def _is_sharded_now(parameter: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The weight that FSDP2 shards, and encodes on its way into the all-gather."""
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -70,9 +71,36 @@ class WeightShard(Tensor):
             return nn.Parameter(floats, self.requires_grad).__reduce_ex__(protocol)
         return floats.__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WeightShard":
+        copied = WeightShard(self.floats.clone(), self.key)
+        tags = {name: value for name, value in vars(self).items() if name != "floats"}
+        vars(copied).update(copy.deepcopy(tags, memo))
+        copied.requires_grad = self.requires_grad
+        return copied
+
     def untyped_storage(self) -> torch.UntypedStorage:
         """By this FSDP2 sees that a short shard is padded already, and leaves it where it is."""
         return self.floats.untyped_storage()
+
+    def data_ptr(self) -> int:
+        return self.floats.data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.floats.numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.floats.tolist()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch's own setter would change the type and shape, and leave the old floats."""
+        replacement = WeightShard(unmarked(value).detach(), self.key)
+        vars(torch._C.TensorBase)["data"].__set__(self, replacement)
+        self.floats = replacement.floats
 
     def __tensor_flatten__(self) -> tuple[list[str], str]:
         return ["floats"], self.key
@@ -80,6 +108,10 @@ class WeightShard(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], key: str, *_: Any) -> "WeightShard":
         return WeightShard(inner["floats"], key)
+
+    def _stable_hash_for_caching(self) -> str:
+        layout = self.shape, self.stride(), self.dtype, self.device
+        return f"WeightShard{(*layout, self.key, self.requires_grad)}"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -90,7 +122,9 @@ class WeightShard(Tensor):
         if not (op.is_view or op in _KEEP_THE_CLASS):
             return out
         self = args[0]
-        return tree_map_only(Tensor, lambda x: cls(x, self.key) if x.dim() == self.dim() else x, out)
+        return tree_map_only(
+            Tensor, lambda x: cls(x, self.key) if x.dim() == self.dim() else x, out
+        )
 
     def fsdp_pre_all_gather(
         self,
@@ -107,7 +141,9 @@ class WeightShard(Tensor):
             weight = getattr(module, self.key)
             shard_scale = scale[local_experts(weight)]
             gathered_scale = scale[local_experts(weight, gathered_over=mesh)].clone()
-        codes = lowp.hifloat8_encode(self.floats.to(dtype), shard_scale, rounding=quantizer.rounding)
+        codes = lowp.hifloat8_encode(
+            self.floats.to(dtype), shard_scale, rounding=quantizer.rounding
+        )
         # Every rank must send as much as the first. Only dimension 0 can be split unevenly.
         missing = -(-outer_size[0] // mesh.size()) - codes.shape[0]
         if missing > 0:

@@ -1,6 +1,7 @@
 """Real processes on gloo over loopback, which run the bodies of tests and are shared among them."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import importlib
@@ -26,7 +27,13 @@ _TEST_SECONDS = 400
 # Ranks are forked from one server, so these are imported once.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
+    [
+        "pytest",
+        "torch._inductor.compile_fx",
+        "torch.distributed.checkpoint.state_dict",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mixtral.modeling_mixtral",
+    ]
 )
 
 
@@ -36,11 +43,12 @@ def _serve(rank, size, store, pipe):
     dist.init_process_group(
         "gloo", f"file://{store}", COLLECTIVE_TIMEOUT, world_size=size, rank=rank
     )
-    while True:
-        module, name, arguments = pipe.recv()
+    while request := pipe.recv():
+        module, name, arguments = request
         try:
             torch.manual_seed(0)
             with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
                 warnings.filterwarnings("error", "enable_8bit_all_gather")
                 body = getattr(importlib.import_module(module), name)
                 getattr(body, "__wrapped__", body)(**arguments)
@@ -62,7 +70,7 @@ class Ranks:
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
-        atexit.register(self.stop)
+        atexit.register(self.close)
 
     def run(self, function, **arguments):
         for pipe in self._pipes:
@@ -77,8 +85,12 @@ class Ranks:
                     pytest.fail(error, pytrace=False)
                 waiting.remove(pipe)
 
-    def stop(self):
+    def close(self):
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.send(None)
         for process in self._processes:
+            process.join(2)
             process.kill()
             process.join()
         self._folder.cleanup()
@@ -93,7 +105,7 @@ def run_on(size, function, **arguments):
     try:
         _running[size].run(function, **arguments)
     except BaseException:  # the other ranks may be stuck in a collective
-        _running.pop(size).stop()
+        _running.pop(size).close()
         raise
 
 

@@ -1,19 +1,28 @@
 """Short training runs, on ranks and in one process, and ways to compare them."""
 
 import contextlib
+import functools
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    PrepareModuleInputOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import lowp_ops
 
-from models import causal_lm
-
 from .ranks import mesh
+from models import causal_lm
 
 STEPS = 3
 # Odd sizes, so that two ranks get uneven shards.
@@ -37,6 +46,44 @@ def shard(model, dtype=None, on=None, **options):
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=on or mesh(dp=dist.get_world_size()), mp_policy=policy, **options)
     return model
+
+
+def parallelize(model, on, sequence=False):
+    """Llama's usual plan. With `sequence`, the norms before attention and MLP split the tokens."""
+    tokens = Shard(1) if sequence else Replicate()
+    plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {f"mlp.{name}_proj": ColwiseParallel(input_layouts=tokens) for name in ("gate", "up")}
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        plan[name] = RowwiseParallel(output_layouts=tokens)
+    if sequence:
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            plan[name] = SequenceParallel(use_local_output=True)
+        plan["self_attn"] = PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": tokens},
+            desired_input_kwarg_layouts={"hidden_states": Replicate()},
+            use_local_output=True,
+        )
+        ends = PrepareModuleInputOutput(
+            input_layouts=Replicate(),
+            desired_input_layouts=tokens,
+            use_local_input=True,
+            output_layouts=tokens,
+            desired_output_layouts=Replicate(),
+        )
+    for block in model.model.layers:
+        parallelize_module(block, on, plan)
+        if sequence:
+            parallelize_module(block, on, ends)
+    return model
+
+
+def checkpoint_blocks(model, reentrant=False):
+    for block in model.model.layers:
+        block.forward = functools.partial(_checkpointed, block.forward, reentrant)
+
+
+def _checkpointed(forward, reentrant, *args, **kwargs):
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=reentrant)
 
 
 def batch(step, replica):
@@ -139,9 +186,9 @@ def shard_mlp(model, **options):
 
 @contextlib.contextmanager
 def saved_for_backward():
-    """Each tensor, with the bytes that it still holds when the block ends."""
+    """The shape of each tensor, with the bytes that it still holds when the block ends."""
     tensors, sizes = [], []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: tensors.append(x) or x, lambda x: x):
         yield sizes
     for tensor in (getattr(each, "codes", each) for each in tensors):
-        sizes.append((tensor.dtype, tuple(tensor.shape), tensor.untyped_storage().nbytes()))
+        sizes.append((tuple(tensor.shape), tensor.untyped_storage().nbytes()))

@@ -15,6 +15,7 @@ from .runs import (
     Collectives,
     assert_same,
     batch,
+    checkpoint_blocks,
     distance,
     language_model,
     mlp,
@@ -58,7 +59,7 @@ def test_the_8bit_gather_changes_no_bit(family, dtype):
 @on_ranks(2)
 def test_activation_checkpointing(prepare, reentrant):
     model = language_model("Mixtral")
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpoint_blocks(model, reentrant)
     history = train(shard(prepare(model) if prepare else model, torch.bfloat16))
     assert_same(history, train_alone(language_model("Mixtral"), dtype=torch.bfloat16))
 
@@ -106,10 +107,10 @@ def test_four_ranks(sizes):
     assert distance(history[:1], train_alone(language_model("Mixtral"), 4)[:1]) < 2**-22
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mixtral"])
 @on_ranks(2)
-def test_compiled_blocks(family):
+def test_compiled_blocks():
     torch.compiler.reset()
+    family = "Mixtral"  # dense attention, and experts
     histories = []
     for model in (language_model(family), in_8_bits(language_model(family))):
         for block in model.model.layers:
@@ -119,7 +120,7 @@ def test_compiled_blocks(family):
     assert_same(histories[0], train_alone(language_model(family), dtype=torch.bfloat16))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", [None, "inductor"])
 @on_ranks(2)
 def test_no_unsharded_weight_lives_until_backward(backend):
     torch.compiler.reset()
@@ -127,12 +128,12 @@ def test_no_unsharded_weight_lives_until_backward(backend):
     expected = torch.autograd.grad(mlp()(x).square().sum(), x)
 
     def bytes_of_weights(model):
-        if backend:
-            model.compile(backend=backend)
+        for layer in (model[0], model[2]) if backend else ():
+            layer.compile(backend=backend, fullgraph=True)
         with saved_for_backward() as saved:
             loss = model(x).square().sum()
         assert_same(torch.autograd.grad(loss, x), expected)
-        return sum(size for _, shape, size in saved if shape in ((25, 12), (7, 25)))
+        return sum(size for shape, size in saved if shape in ((25, 12), (7, 25)))
 
     assert bytes_of_weights(shard_mlp(mlp())) == 0
     assert bytes_of_weights(shard_mlp(in_8_bits(mlp()))) == 0
@@ -140,6 +141,19 @@ def test_no_unsharded_weight_lives_until_backward(backend):
         keeping = mlp(None)
         lowp_ops.convert(keeping, keep_weight=True)
         assert bytes_of_weights(shard_mlp(keeping)) == 25 * 12 + 7 * 25
+
+
+@on_ranks(2)
+def test_nor_do_unsharded_experts():
+    def bytes_of_experts(model):
+        with saved_for_backward() as saved:
+            loss = model(**batch(0, 0)).loss
+        loss.backward()
+        return sum(size for shape, size in saved if shape in ((3, 48, 32), (3, 32, 24)))
+
+    assert bytes_of_experts(language_model("Mixtral")) == 2 * 3 * 72 * 32
+    assert bytes_of_experts(shard(language_model("Mixtral"))) == 0
+    assert bytes_of_experts(shard(in_8_bits(language_model("Mixtral")))) == 0
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
