@@ -72,7 +72,7 @@ def _users(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
             users[parameter].append((module, name))
-    return dict(users.items())
+    return users
 
 
 def _plan(

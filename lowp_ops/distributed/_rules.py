@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
 from lowp_ops._amax import max_over_ranks, scale_for
-from lowp_ops._groups import Groups
 from lowp_ops.distributed._gathered import GatheredWeight
 from lowp_ops.distributed._placements import (
     Splits,
@@ -216,13 +215,3 @@ def _matmul(
 @_rule("_copy_after")
 def _copy_after(op: Any, mesh: DeviceMesh, out: Tensor, tensor: DTensor, after: Tensor) -> DTensor:
     return globalize(op(local_part(tensor), local_part(after)), mesh, tensor.placements, out.shape)
-
-
-def sum_by_group(rows: DTensor, groups: Groups) -> DTensor:
-    """A grouped layer's bias gradient. Split columns stay split."""
-    placements = [each if each.is_shard(1) else Replicate() for each in rows.placements]
-    entries = groups.entries
-    groups = Groups(entries.full_tensor() if isinstance(entries, DTensor) else entries, groups.kind)
-    sums = groups.sum(rows.redistribute(placements=placements).to_local())
-    shape = torch.Size([sums.shape[0], rows.shape[1]])
-    return DTensor.from_local(sums, rows.device_mesh, placements, shape=shape, stride=(shape[1], 1))

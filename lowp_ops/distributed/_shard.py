@@ -135,7 +135,13 @@ class WeightShard(Tensor):
         mp_policy: MixedPrecisionPolicy,
     ) -> tuple[tuple[Tensor], _Header]:
         dtype = mp_policy.param_dtype or self.dtype
-        quantizer, scale = module._gather_scales.lookup(module, self.key, dtype)
+        scales = getattr(module, "_gather_scales", None)
+        if scales is None or (module, self.key) not in scales.quantizers:
+            raise ValueError(
+                f"enable_8bit_all_gather: a layer's {self.key} has since been tied or moved to "
+                f"another module ({type(module).__name__}); do that before the call"
+            )
+        quantizer, scale = scales.lookup(module, self.key, dtype)
         shard_scale = gathered_scale = scale
         if self.dim() == 3:
             weight = getattr(module, self.key)

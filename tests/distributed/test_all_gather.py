@@ -273,6 +273,15 @@ def test_calling_it_after_sharding_is_refused():
     assert_same(step(model), step(shard_mlp(mlp())))
 
 
+@on_ranks(2)
+def test_tying_a_weight_afterwards_is_refused():
+    model = nn.Sequential(nn.Embedding(25, 12), mlp()[0])
+    enable_8bit_all_gather(model)
+    model[0].weight = model[1].weight
+    with pytest.raises(ValueError, match=r"tied or moved to another module \(Embedding\)"):
+        fully_shard(model, mesh=mesh(dp=2))(torch.arange(3))
+
+
 @on_ranks(4)
 def test_resharding_to_fewer_ranks_is_refused():
     model = mlp()

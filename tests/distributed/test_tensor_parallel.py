@@ -222,7 +222,9 @@ def test_expert_parallelism_on_local_experts():
         layer = _LocalExperts(6, 8, 12)
         layer.weight = torch.nn.Parameter(distribute_tensor(layer.weight, grid["tp"], [Shard(0)]))
         enable(layer)
-        out = fully_shard(layer, mesh=grid["dp"], reshard_after_forward=True)(x, torch.arange(3) * 4)
+        out = fully_shard(layer, mesh=grid["dp"], reshard_after_forward=True)(
+            x, torch.arange(3) * 4
+        )
         out.square().sum().backward()
         return out, layer.weight.grad.to_local()
 
@@ -237,8 +239,8 @@ def test_compiled_under_fsdp2():
 
     def gradients(enable, compiled):
         torch.compiler.reset()
-        model = mlp(hidden=24)
-        parallelize_module(model, tp, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
+        model = parallelize_module(mlp(), tp, plan)
         if enable:
             enable_8bit_all_gather(model)
         if compiled:
@@ -247,7 +249,6 @@ def test_compiled_under_fsdp2():
         model(x).square().sum().backward()
         with torch.no_grad():
             out = model(x) + 0
-        print(dict(torch._dynamo.utils.counters["aot_autograd"]))  # TMP
         return [out, *(each.grad.to_local() for each in model.parameters())]
 
     ordinary = gradients(enable=False, compiled=True)
