@@ -8,18 +8,27 @@ devices, and stay out of its `state_dict`.
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from lowp_ops._amax import max_over_ranks, scale_for
 from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._preserve import preserve_fp32_parameters
 from lowp_ops._quantizer import HiFloat8Quantizer, matrix_block
 from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
 from lowp_ops._tensor import QuantizedTensor
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 _BUFFERS = ("amax", "history", "scale")
 _PATIENCE = 1000  # more calls than one step has, even with accumulation and recomputation
+_WRONG_ORDER = (
+    "DelayedScaling: parallelize_module would take this recipe's state for part of the layer; "
+    "call convert after parallelize_module"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +99,13 @@ class _DelayedQuantizer(nn.Module):
             self.move_to(x.device)
         ops = torch.ops.lowp
         amax = ops.hifloat8_amax.default(x, matrix_block(x, [-1, -1]), valid_rows=valid_rows)
+        if type(amax) is not Tensor and hasattr(amax, "full_tensor"):  # the state is not a DTensor
+            if hasattr(self.scale, "full_tensor"):
+                raise ValueError(_WRONG_ORDER)
+            amax = amax.full_tensor()
         if self.training:
             self._record(amax)
-        scale = torch.where(self.scale > 0, self.scale, self._scale_for(amax))
+        scale = torch.where(self.scale > 0, self.scale, scale_for(amax, self.current.fp8_max))
         codes = ops.hifloat8_encode.default(x, scale)
         return QuantizedTensor(
             x.shape,
@@ -115,12 +128,6 @@ class _DelayedQuantizer(nn.Module):
                     stacklevel=1,
                 )
 
-    def _scale_for(self, amax: Tensor) -> Tensor:
-        """The op's own scale for each element, so that warm-up has the bits of "tensorwise"."""
-        quantize = torch.ops.lowp.hifloat8_quantize.default
-        scale: Tensor = quantize(amax, self.current.fp8_max, [1] * amax.dim())[1]
-        return scale
-
     def update(self) -> None:
         self.history[self.steps % self.recipe.history] = self.amax
         self.amax.zero_()
@@ -128,7 +135,7 @@ class _DelayedQuantizer(nn.Module):
         since_warmup = self.steps - max(self.recipe.warmup, 1)
         if since_warmup >= 0 and since_warmup % self.recipe.interval == 0:
             largest = self.history.amax(0)
-            self.scale.copy_(torch.where(largest > 0, self._scale_for(largest), 0))
+            self.scale.copy_(torch.where(largest > 0, scale_for(largest, self.current.fp8_max), 0))
 
 
 class _DelayedStrategy(HiFloat8LinearStrategy, nn.Module):
@@ -148,6 +155,11 @@ class _DelayedStrategy(HiFloat8LinearStrategy, nn.Module):
     def __repr__(self) -> str:
         return f"{self.recipe!r}, keep_weight={self.keep_weight}"
 
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        if name == "weight":  # which RowwiseParallel expects of every module in a layer
+            raise AttributeError(_WRONG_ORDER)
+        return nn.Module.__getattr__(self, name)
+
 
 def _quantizers(owner: str, model: nn.Module) -> dict[str, _DelayedQuantizer]:
     if not isinstance(model, nn.Module):
@@ -160,9 +172,19 @@ def _quantizers(owner: str, model: nn.Module) -> dict[str, _DelayedQuantizer]:
     }
 
 
-def update_scales(model: nn.Module) -> None:
-    """Ends a step of delayed scaling. Under another recipe it does nothing."""
-    for quantizer in _quantizers("update_scales", model).values():
+def update_scales(model: nn.Module, *, group: "ProcessGroup | None" = None) -> None:
+    """Ends a step of delayed scaling. Under another recipe it does nothing.
+
+    With a process group, its ranks pool their maxima in one collective, and so keep the same state.
+    """
+    quantizers = _quantizers("update_scales", model).values()
+    if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"update_scales: group must be a ProcessGroup or None, got {group!r}")
+    if group is not None and quantizers:
+        amaxes = [quantizer.amax for quantizer in quantizers]
+        for amax, pooled in zip(amaxes, max_over_ranks(amaxes, group), strict=True):
+            amax.copy_(pooled)
+    for quantizer in quantizers:
         quantizer.update()
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lowp_ops import _saved
 from lowp_ops._backends.groups import COUNTS, ENDS
@@ -98,8 +99,16 @@ class _Linear(torch.autograd.Function):
             if needs_db and groups is None:
                 db = bias_grad(grad, bias_dtype)
             elif needs_db:
-                db = groups.sum(grad).to(bias_dtype)
+                db = _sum_by_group(grad, groups).to(bias_dtype)
         return dx, dw, db, None, None
+
+
+def _sum_by_group(grad: Any, groups: Groups) -> Tensor:
+    if type(grad) is Tensor or not hasattr(grad, "device_mesh"):
+        return groups.sum(grad)
+    from lowp_ops.distributed._layers import sum_by_group
+
+    return sum_by_group(grad, groups)
 
 
 def _autocast_is_on(tensor: Tensor) -> bool:
@@ -124,6 +133,11 @@ def _apply(
     group_list: Tensor | None = None,
     group_list_type: int = ENDS,
 ) -> Tensor:
+    if type(weight) is not Parameter and hasattr(weight, "device_mesh"):
+        # This import also registers the ops' rules for DTensors, and is too slow to do sooner.
+        from lowp_ops.distributed._layers import told_apart
+
+        weight = told_apart(weight)
     keep_weight = not sharded if strategy.keep_weight is None else strategy.keep_weight
     output_dtype = torch.get_autocast_dtype(x.device.type) if _autocast_is_on(x) else x.dtype
     call = _Call(strategy, layout, keep_weight, output_dtype, group_list_type)
