@@ -1,5 +1,8 @@
 """HiFloat8 tensors and kernels for PyTorch. Importing this registers `torch.ops.lowp.*`."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from lowp_ops import _ops, nn  # noqa: F401
 from lowp_ops._backends import available_backends, use_backend
 from lowp_ops._compress import compress_saved_tensors
@@ -43,3 +46,13 @@ __all__ = [
     "update_scales",
     "use_backend",
 ]
+
+if TYPE_CHECKING:
+    from lowp_ops import distributed as distributed
+else:
+
+    def __getattr__(name):
+        """Loads `lowp_ops.distributed` on first use, since torch's DTensor is slow to import."""
+        if name == "distributed":
+            return importlib.import_module("lowp_ops.distributed")
+        raise AttributeError(f"module 'lowp_ops' has no attribute {name!r}")
