@@ -16,6 +16,15 @@ from lowp_ops._delayed import (
 from lowp_ops._diagnose import diagnose
 from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._functional import grouped_linear, linear
+from lowp_ops._inference import (
+    absmax_scale,
+    calibrate,
+    freeze,
+    load,
+    quantize_activation,
+    quantize_weight,
+    save,
+)
 from lowp_ops._preserve import preserve_fp32_parameters
 from lowp_ops._quantizer import HiFloat8Quantizer
 from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
@@ -31,17 +40,24 @@ __all__ = [
     "HiFloat8Quantizer",
     "LinearStrategy",
     "QuantizedTensor",
+    "absmax_scale",
     "available_backends",
+    "calibrate",
     "compress_saved_tensors",
     "convert",
     "diagnose",
+    "freeze",
     "grouped_linear",
     "hifloat8_matmul",
     "linear",
+    "load",
     "load_scaling_state_dict",
     "nn",
     "preserve_fp32_parameters",
+    "quantize_activation",
+    "quantize_weight",
     "revert",
+    "save",
     "scaling_state_dict",
     "update_scales",
     "use_backend",

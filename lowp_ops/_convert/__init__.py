@@ -16,6 +16,7 @@ from lowp_ops._ops.checks import Checks
 from lowp_ops._quantizer import HiFloat8Quantizer
 from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy, check_keep_weight
 from lowp_ops.nn import HiFloat8GroupedLinear
+from lowp_ops.nn._frozen import FrozenLayer
 
 Recipe = Callable[[str, nn.Module], LinearStrategy]
 
@@ -61,7 +62,7 @@ def _strategies_for(
     return next(filter(None, obstacles), None) or strategies
 
 
-def _check_model(owner: str, model: object) -> None:
+def check_model(owner: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{owner}: model must be a torch.nn.Module, got {type(model).__name__}")
 
@@ -81,7 +82,7 @@ def convert(
     back, and `filter(name, module) -> bool` narrows the choice. The report gives the reason for
     each layer left out. On an error the model is left as it was.
     """
-    _check_model("convert", model)
+    check_model("convert", model)
     check_keep_weight("convert", keep_weight)
     if isinstance(recipe, str):
         recipe = _named_recipe(recipe)
@@ -90,7 +91,7 @@ def convert(
             f"convert: recipe must be a name or a function (name, module) -> strategy, "
             f"got {recipe!r}"
         )
-    chosen, skipped = select_layers(model, filter, include)
+    chosen, skipped = select_layers(model, filter, include, "convert")
     plan = {}
     for name, layer in chosen.items():
         strategies = _strategies_for(recipe, name, layer, keep_weight)
@@ -108,7 +109,13 @@ def convert(
 
 def revert(model: nn.Module) -> None:
     """Makes the model's HiF8 layers plain again, in place, and warns of any with no plain form."""
-    _check_model("revert", model)
+    check_model("revert", model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, FrozenLayer):
+            raise ValueError(
+                f"revert: layer {name!r} is frozen, and its float weights are gone; load the "
+                "original checkpoint into a new model"
+            )
     dense_classes = tuple(layers.converted_classes().values())
     found = {name: each for name, each in model.named_modules() if layers.runs_in_hif8(each)}
     for name, layer in found.items():

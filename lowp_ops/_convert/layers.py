@@ -8,8 +8,10 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from lowp_ops._format import FLOAT_DTYPES
 from lowp_ops._strategy import LinearStrategy
 from lowp_ops.nn import HiFloat8GroupedLinear, HiFloat8Linear
+from lowp_ops.nn._frozen import FrozenLayer
 
 
 def converted_classes() -> dict[type[nn.Module], type[nn.Module]]:
@@ -42,11 +44,30 @@ def is_grouped(layer: nn.Module) -> bool:
 
 
 def runs_in_hif8(module: nn.Module) -> bool:
+    """Whether it trains in HiF8, through strategies."""
+    if isinstance(module, FrozenLayer):
+        return False
     if is_experts(module):
         from lowp_ops.nn import _experts
 
         return _experts.is_switched_on(module)
     return isinstance(module, (HiFloat8GroupedLinear, *converted_classes().values()))
+
+
+def obstacle(layer: nn.Module) -> str | None:
+    """Why the layer cannot be switched."""
+    if isinstance(layer, FrozenLayer):
+        return "it is frozen"
+    classes = converted_classes()
+    known = (HiFloat8GroupedLinear, *classes, *classes.values())
+    if type(layer) not in known and not is_experts(layer):
+        return f"{type(layer).__name__} is an unknown subclass, whose behaviour would be lost"
+    if "forward" in vars(layer):
+        return "its forward has been replaced, as by accelerate's hooks"
+    for name in strategy_attributes(layer):
+        if (dtype := getattr(layer, name).dtype) not in FLOAT_DTYPES:
+            return f"its {name} is {dtype}, not float32, bfloat16 or float16"
+    return None
 
 
 def strategy_attributes(layer: nn.Module) -> dict[str, str]:
@@ -77,13 +98,17 @@ def switch_on(layer: nn.Module, strategies: Mapping[str, LinearStrategy]) -> Non
         layer.__class__ = converted_classes().get(type(layer), type(layer))
 
 
-def switch_off(layer: nn.Module) -> None:
+def drop_strategies(layer: nn.Module) -> None:
     for attribute in strategy_attributes(layer).values():
         _set_strategy(layer, attribute, None)
     if is_experts(layer):
         from lowp_ops.nn import _experts
 
         _experts.switch_off(layer)
-    else:
+
+
+def switch_off(layer: nn.Module) -> None:
+    drop_strategies(layer)
+    if not is_experts(layer):
         plain_classes = {converted: plain for plain, converted in converted_classes().items()}
         layer.__class__ = plain_classes[type(layer)]

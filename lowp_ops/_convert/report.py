@@ -1,4 +1,4 @@
-"""What `convert` did."""
+"""What `convert` or `freeze` did."""
 
 import dataclasses
 
@@ -9,10 +9,14 @@ class ConversionReport:
 
     converted: list[str]
     skipped: dict[str, str]
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)  # on converted layers
 
     def __repr__(self) -> str:
         rows = [("Layer", "Result")]
-        rows += [(name or "(the model)", "converted") for name in self.converted]
+        notes = {name: f", with {note}" for name, note in self.notes.items()}
+        rows += [
+            (name or "(the model)", "converted" + notes.get(name, "")) for name in self.converted
+        ]
         rows += [(name or "(the model)", f"skipped: {why}") for name, why in self.skipped.items()]
         width = max(len(name) for name, _ in rows)
         lines = [f"{name:<{width}}  {result}" for name, result in rows]

@@ -12,14 +12,12 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from lowp_ops._convert.bypass import is_bypassed
 from lowp_ops._convert.layers import (
-    converted_classes,
     is_experts,
     is_layer,
+    obstacle,
     runs_in_hif8,
     strategy_attributes,
 )
-from lowp_ops._format import FLOAT_DTYPES
-from lowp_ops.nn import HiFloat8GroupedLinear
 
 Filter = Callable[[str, nn.Module], bool]
 
@@ -28,7 +26,7 @@ Filter = Callable[[str, nn.Module], bool]
 DENSE_ONLY_ERRORS = (AttributeError, LookupError)
 
 
-def _is_pretrained_model(module: nn.Module) -> bool:
+def is_pretrained_model(module: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
@@ -44,7 +42,7 @@ def _output_heads(model: Any) -> Iterable[nn.Module]:
     if model.base_model is not model:
         for child in model.children():
             parts = child.modules()
-            if not any(_is_pretrained_model(p) or isinstance(p, nn.ModuleList) for p in parts):
+            if not any(is_pretrained_model(p) or isinstance(p, nn.ModuleList) for p in parts):
                 yield child
 
 
@@ -68,7 +66,7 @@ def _roles(model: nn.Module) -> dict[nn.Module, str]:
     """The modules that are skipped by default, with what they are."""
     roles: dict[nn.Module, str] = {}
     for module in model.modules():
-        heads = _output_heads(module) if _is_pretrained_model(module) else ()
+        heads = _output_heads(module) if is_pretrained_model(module) else ()
         found = {"output head": heads, "router": _routers(module), "adapter": _adapters(module)}
         for role, roots in found.items():
             roles.update({member: role for root in roots for member in root.modules()})
@@ -83,16 +81,7 @@ def _obstacle(model: nn.Module, layer: nn.Module, names: list[str]) -> str | Non
         parent = model.get_submodule(parent_name)
         if is_bypassed(parent, attribute, weights):
             return f"its parent, {type(parent).__name__}, can use the weight without calling it"
-    classes = converted_classes()
-    known = (HiFloat8GroupedLinear, *classes, *classes.values())
-    if type(layer) not in known and not is_experts(layer):
-        return f"{type(layer).__name__} is an unknown subclass, whose behaviour would be lost"
-    if "forward" in vars(layer):
-        return "its forward has been replaced, as by accelerate's hooks"
-    for name in weights:
-        if (dtype := getattr(layer, name).dtype) not in FLOAT_DTYPES:
-            return f"its {name} is {dtype}, not float32, bfloat16 or float16"
-    return None
+    return obstacle(layer)
 
 
 def _unsupported(name: str, module: nn.Module, role: str | None) -> str | None:
@@ -126,19 +115,19 @@ def skip_reason(layer: nn.Module, reason: str) -> str:
     return f"{reason}; it keeps its earlier HiF8 strategy" if runs_in_hif8(layer) else reason
 
 
-def _matches(pattern: str, names: Iterable[str]) -> bool:
+def matches(pattern: str, names: Iterable[str]) -> bool:
     """A pattern matches a whole name, its last components, or those of a parent."""
     forms = (pattern, f"*.{pattern}", f"{pattern}.*", f"*.{pattern}.*")
     return any(fnmatchcase(name, form) for name in names for form in forms)
 
 
 def select_layers(
-    model: nn.Module, filter: Filter | None, include: Iterable[str]
+    model: nn.Module, filter: Filter | None, include: Iterable[str], owner: str
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """The layers to convert and the reasons for the rest. A shared layer goes by its first name."""
     if filter is not None and not callable(filter):
         raise TypeError(
-            f"convert: filter must be a function (name, module) -> bool, got {filter!r}"
+            f"{owner}: filter must be a function (name, module) -> bool, got {filter!r}"
         )
     aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -150,11 +139,11 @@ def select_layers(
     )
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"convert: include must hold name patterns, got {pattern!r}")
-        if not any(_matches(pattern, names) for names in aliases.values()):
-            raise ValueError(f"convert: the include pattern {pattern!r} matches no module's name")
+            raise TypeError(f"{owner}: include must hold name patterns, got {pattern!r}")
+        if not any(matches(pattern, names) for names in aliases.values()):
+            raise ValueError(f"{owner}: the include pattern {pattern!r} matches no module's name")
 
-    roles = _roles(model)
+    roles, verb = _roles(model), "convert" if owner == "convert" else "freeze"
     layers, skipped = {}, {}
     for module, names in aliases.items():
         name = names[0]
@@ -163,8 +152,8 @@ def select_layers(
                 skipped[name] = reason
             continue
         reason = _obstacle(model, module, names)
-        if not reason and module in roles and not any(_matches(p, names) for p in patterns):
-            reason = f"{roles[module]} (name it in include to convert it)"
+        if not reason and module in roles and not any(matches(p, names) for p in patterns):
+            reason = f"{roles[module]} (name it in include to {verb} it)"
         if not reason and filter is not None:
             reason = _filtered(filter, name, module)
         if reason:

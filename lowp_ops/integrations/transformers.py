@@ -1,4 +1,8 @@
-"""Support for transformers. Importing this also registers `experts_implementation="hifloat8"`."""
+"""Support for transformers.
+
+Importing this also registers `experts_implementation="hifloat8"` and the quantization method
+"lowp_hifloat8".
+"""
 
 import base64
 import warnings
@@ -15,9 +19,10 @@ from transformers.trainer_callback import (
 from transformers.training_args import TrainingArguments
 
 from lowp_ops._delayed import load_scaling_state_dict, scaling_state_dict, update_scales
+from lowp_ops.integrations._hf_quantizer import HiFloat8Config
 from lowp_ops.nn import _experts  # noqa: F401
 
-__all__ = ["DelayedScalingCallback"]
+__all__ = ["DelayedScalingCallback", "HiFloat8Config"]
 
 _FORMAT_VERSION = 1
 

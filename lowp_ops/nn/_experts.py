@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ def is_switchable(module: nn.Module) -> bool:
     """Whether the module's forward looks its implementation up where ours is registered."""
     if "is_transposed" not in vars(module):  # which use_experts_implementation sets
         return False
-    cells = getattr(type(module).forward, "__closure__", None) or ()
+    cls: Any = getattr(module, "float_class", type(module))  # frozen experts have their own
+    cells = getattr(cls.forward, "__closure__", None) or ()
     return any(cell.cell_contents is ALL_EXPERTS_FUNCTIONS for cell in cells)
 
 
@@ -69,8 +71,12 @@ def _project(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     )
 
 
-def _forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+def route(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    project: Callable[[Any, str, Tensor, Tensor], Tensor] = _project,
 ) -> Tensor:
     """Routes with an id outside [0, num_experts) add nothing. They sort last, into the padding."""
     count, (tokens, top_k) = experts.num_experts, top_k_index.shape
@@ -81,9 +87,9 @@ def _forward(
     # Repeating, then permuting, sums a token's gradients in float32 and in a fixed order.
     rows = hidden_states.repeat_interleave(top_k, 0).index_select(0, order)
     up, down = projections(experts)
-    rows = _project(experts, up, rows, ends)
+    rows = project(experts, up, rows, ends)
     rows = experts._apply_gate(rows) if up == "gate_up_proj" else experts.act_fn(rows)
-    rows = _project(experts, down, rows, ends)
+    rows = project(experts, down, rows, ends)
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
 
@@ -93,4 +99,4 @@ def _forward(
     return out
 
 
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, route)

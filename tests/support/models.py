@@ -24,6 +24,9 @@ MOE_FAMILIES = ["Mixtral", "Qwen3Moe", "GptOss"]
 
 
 def causal_lm(family, **settings):
+    if family == "GPT2":
+        sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": SIZES["vocab_size"]}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes | settings))
     model_class = getattr(transformers, f"{family}ForCausalLM")
     return model_class(model_class.config_class(**SIZES | FAMILIES[family] | settings))
 

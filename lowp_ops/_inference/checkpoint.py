@@ -1,0 +1,243 @@
+"""A frozen model as one safetensors file. docs/inference.md specifies the format."""
+
+import contextlib
+import json
+import os
+import secrets
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowp_ops._convert import check_model
+from lowp_ops._inference import description, freezing
+from lowp_ops._inference.description import Plan, qualified
+from lowp_ops.nn._frozen import CHILD_PREFIX, FrozenLayer, marker
+from lowp_ops.nn._frozen_weight import FrozenWeight
+
+
+class _Slot(NamedTuple):
+    """Where a parameter or buffer lives."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        held: Any = self.module._buffers if self.name in self.module._buffers else None
+        return (held or self.module._parameters)[self.name]  # type: ignore[return-value]
+
+    @property
+    def is_derived(self) -> bool:
+        """Left out of `state_dict`, as the model computes it. One built on meta has not."""
+        return self.name in self.module._non_persistent_buffers_set
+
+
+def _slots(model: nn.Module, prefix: str = "") -> dict[str, _Slot]:
+    return {
+        qualified(path, name): _Slot(module, name)
+        for path, module in model.named_modules(prefix=prefix, remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
+    }
+
+
+def _unwrapped(owner: str, model: nn.Module) -> nn.Module:
+    check_model(owner, model)
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise ValueError(f"{owner}: the file cannot hold the extra state of module {name!r}")
+    return model
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of `path` only once it is whole on disk."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        mode = stat.S_IMODE((path if path.exists() else partial).stat().st_mode)
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes a frozen model to one safetensors file. A failure leaves an earlier file as it was."""
+    from safetensors.torch import save_file
+
+    model, target = _unwrapped("save", model), Path(path).resolve()
+    if not (plan := description.plan_of(model)):
+        raise ValueError("save: the model has no frozen layer; call lowp_ops.freeze first")
+    if target.is_dir():
+        raise IsADirectoryError(f"save: {path} is a folder; name a file, such as model.safetensors")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"save: the folder of {path} does not exist")
+
+    tensors, aliases, first_names, storages = {}, {}, {}, set()
+    for name, slot in _slots(model).items():
+        tensor = slot.tensor
+        if tensor.is_meta:
+            raise ValueError(f"save: {name} is on the meta device, and has no values")
+        if tensor in first_names:
+            aliases[name] = first_names[tensor]
+            continue
+        first_names[tensor] = name
+        storage = tensor.device, tensor.untyped_storage().data_ptr()
+        tensor = tensor.detach().contiguous()
+        tensors[name] = tensor.clone() if storage in storages else tensor  # views may not overlap
+        storages.add(storage)
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, FrozenLayer):
+            tensors |= {qualified(name, weight): marker() for weight in layer.weight_names}
+
+    metadata = {
+        "format": description.FORMAT,
+        "version": str(description.VERSION),
+        "frozen": json.dumps(description.as_entries(plan)),
+        "aliases": json.dumps(aliases),
+        "derived": json.dumps([name for name, slot in _slots(model).items() if slot.is_derived]),
+    }
+    with _replacing(target) as partial:
+        save_file(tensors, partial, metadata)
+
+
+class _Header(NamedTuple):
+    plan: Plan
+    sources: dict[str, str]  # each tensor's name -> the key that holds its values
+    derived: set[str]
+
+
+def _read_header(file: Any) -> _Header:
+    metadata = file.metadata() or {}
+    if metadata.get("format") != description.FORMAT:
+        raise ValueError(
+            "lowp_ops.save did not write it. Load a float checkpoint as usual and freeze the "
+            "model, and what save_pretrained wrote with from_pretrained"
+        )
+    description.check_version(metadata.get("version"))
+    sources = {key: key for key in file.keys()}  # noqa: SIM118 (it is no dict)
+    try:
+        entries, aliases, derived = (
+            json.loads(metadata[k]) for k in ("frozen", "aliases", "derived")
+        )
+        sources |= {alias: sources[key] for alias, key in aliases.items()}
+        derived = set(derived)
+    except (KeyError, ValueError, AttributeError, TypeError) as error:
+        raise ValueError(f"its metadata is damaged ({error!r})") from error
+    return _Header(description.from_entries(entries), sources, derived)
+
+
+def _slots_when_frozen(
+    model: nn.Module, weights: Mapping[str, Mapping[str, FrozenWeight]]
+) -> tuple[dict[str, _Slot], set[str]]:
+    """The slots that the model will have, and the names that markers will take."""
+    slots, markers = _slots(model), set()
+    by_layer = {model.get_submodule(name): entries for name, entries in weights.items()}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        for name, frozen in by_layer.get(layer, {}).items():
+            child = qualified(path, CHILD_PREFIX + name)
+            for old in (qualified(path, name), f"{child}.input_scale"):
+                slots.pop(old, None)
+            slots |= _slots(frozen, child)
+            markers.add(qualified(path, name))
+    return slots, markers
+
+
+def _some(names: set[str]) -> str:
+    return f"{min(names)!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _read_tensors(
+    file: Any, header: _Header, slots: Mapping[str, _Slot], markers: set[str]
+) -> dict[str, Tensor]:
+    """By key. Each fits the slots that it is for."""
+    wanted = {name for name, slot in slots.items() if not slot.is_derived or slot.tensor.is_meta}
+    if missing := wanted - header.sources.keys():
+        raise ValueError(f"it does not match the model: it lacks {_some(missing)}")
+    if extra := header.sources.keys() - slots.keys() - markers - header.derived:
+        raise ValueError(f"it does not match the model, which has no {_some(extra)}")
+    tensors: dict[str, Tensor] = {}
+    keys: dict[Tensor, str] = {}
+    for name in sorted(wanted):
+        slot, key = slots[name], header.sources[name]
+        if key not in tensors:
+            tensors[key] = file.get_tensor(key).clone()  # or it would stay mapped to the file
+        found, expected = tensors[key], slot.tensor
+        castable = found.is_floating_point() and expected.is_floating_point()
+        if isinstance(slot.module, FrozenWeight):
+            castable = False
+        if found.shape != expected.shape or not (castable or found.dtype == expected.dtype):
+            raise ValueError(
+                f"it does not match the model: {name!r} is {found.dtype} {list(found.shape)}, "
+                f"where the model takes {expected.dtype} {list(expected.shape)}"
+            )
+        if keys.setdefault(expected, key) != key and not tensors[keys[expected]].equal(found):
+            raise ValueError(
+                f"it does not match the model, which ties {name!r} to {keys[expected]!r}: "
+                "the file has different values for them"
+            )
+    return {name: tensors[header.sources[name]] for name in wanted}
+
+
+def load(
+    model: nn.Module, path: str | os.PathLike[str], *, device: torch.device | str = "cpu"
+) -> None:
+    """Freezes the model as the file says, and gives it the file's values.
+
+    The model may be on the meta device; its tensors are then made on `device`. Others keep their
+    device, and all keep their float type. The whole file is read and checked before the model is
+    touched, and the float weights are never built.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    model = _unwrapped("load", model)
+    if not Path(path).is_file():
+        problem = IsADirectoryError if Path(path).is_dir() else FileNotFoundError
+        raise problem(f"load: {path} is not a file")
+    try:
+        with safe_open(path, "pt") as file:
+            header = _read_header(file)
+            weights = freezing.empty_weights(model, freezing.fitted(model, header.plan))
+            slots, markers = _slots_when_frozen(model, weights)
+            values = _read_tensors(file, header, slots, markers)
+    except SafetensorError as error:
+        raise ValueError(
+            f"load: cannot use {path}: it is truncated, or not a safetensors file ({error})"
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"load: cannot use {path}: {error}") from error
+
+    homes = {
+        frozen: getattr(model.get_submodule(name), weight).device
+        for name, entries in weights.items()
+        for weight, frozen in entries.items()
+    }
+    made: dict[object, Tensor] = {}  # one for each of the file's tensors keeps ties
+    for name, value in values.items():
+        slot, key = slots[name], header.sources[name]
+        if slot.tensor.is_meta and slot.tensor not in made:
+            home = homes.get(slot.module, slot.tensor.device)  # type: ignore[call-overload]
+            dtype = value.dtype if slot.is_derived else slot.tensor.dtype
+            value = value.to(device if home.type == "meta" else home, dtype)
+            if isinstance(slot.tensor, nn.Parameter):
+                value = nn.Parameter(value, slot.tensor.requires_grad)
+            made[slot.tensor] = made.setdefault((key, type(value), value.device, dtype), value)
+
+    for name, value in values.items():
+        slot = slots[name]
+        if slot.tensor in made:
+            setattr(slot.module, slot.name, made[slot.tensor])
+        elif slot.tensor is not value:
+            slot.tensor.detach().copy_(value)
+    for name, entries in weights.items():
+        freezing.install(model.get_submodule(name), entries)
+    freezing.record_in_config(model)

@@ -1,0 +1,189 @@
+"""Replacing a model's weights by their codes."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowp_ops._convert import check_model, layers
+from lowp_ops._convert.report import ConversionReport
+from lowp_ops._convert.selection import Filter, is_pretrained_model, select_layers
+from lowp_ops._inference import description
+from lowp_ops._inference.calibration import RESULTS, Calibration
+from lowp_ops._inference.description import Plan
+from lowp_ops._inference.tensors import check_group_size
+from lowp_ops._ops.checks import Checks
+from lowp_ops.nn import _frozen
+from lowp_ops.nn._frozen import out_by_in
+from lowp_ops.nn._frozen_weight import ACTIVATIONS, FrozenWeight, Settings
+
+
+def checked_settings(owner: str, activations: str | None, group_size: int | None) -> Settings:
+    Checks(owner).choice("activations", activations, ACTIVATIONS)
+    check_group_size(owner, group_size)
+    return Settings(activations, group_size)
+
+
+def _obstacle(model: nn.Module, name: str, layer: nn.Module) -> str | None:
+    if hasattr(model.get_submodule(name.rpartition(".")[0]), "parameter_name"):
+        return "an adapter takes the place of its parameters on each call"
+    for weight in layers.strategy_attributes(layer):
+        parameter = layer._parameters.get(weight)
+        if parameter is None:
+            return f"its {weight} is computed on each call, as by pruning or weight_norm"
+        if type(parameter) is not nn.Parameter:
+            return f"its {weight} is a {type(parameter).__name__}, not a plain parameter"
+    return None
+
+
+def plan_freezing(
+    owner: str, model: nn.Module, settings: Settings, filter: Filter | None, include: Iterable[str]
+) -> tuple[Plan, ConversionReport]:
+    chosen, skipped = select_layers(model, filter, include, owner)
+    plan: Plan = {}
+    notes = {}
+    for name, layer in chosen.items():
+        if obstacle := _obstacle(model, name, layer):
+            skipped[name] = obstacle
+            continue
+        plan[name], fallbacks = {}, []
+        for weight in layers.strategy_attributes(layer):
+            width = out_by_in(layer, getattr(layer, weight)).shape[-1]
+            fits = settings.group_size is None or (width > 0 and width % settings.group_size == 0)
+            plan[name][weight] = settings if fits else settings._replace(group_size=None)
+            if not fits:
+                fallbacks.append(f"the {width} inputs of {weight}")
+        if fallbacks:
+            notes[name] = (
+                f"one scale for each channel, since {settings.group_size} does not divide "
+                + " or ".join(fallbacks)
+            )
+    if not plan:
+        warnings.warn(f"{owner}: no layer was frozen; its report says why", stacklevel=3)
+    return plan, ConversionReport(list(plan), skipped, notes)
+
+
+def fitted(model: nn.Module, plan: Plan) -> Plan:
+    """Checks a stored plan against the model, and puts each layer's weights in their order."""
+    modules, ordered = dict(model.named_modules()), {}
+    for name, entries in plan.items():
+        layer = modules.get(name)
+        if layer is None or not layers.is_layer(layer):
+            found = "nothing" if layer is None else f"a {type(layer).__name__}"
+            raise ValueError(f"it has a frozen layer {name!r}, where the model has {found}")
+        weights = layers.strategy_attributes(layer)
+        if entries.keys() != weights.keys():
+            raise ValueError(f"its layer {name!r} has {list(entries)}, not {list(weights)}")
+        if not isinstance(layer, _frozen.FrozenLayer):
+            reason = layers.obstacle(layer) or _obstacle(model, name, layer)
+            if reason:
+                raise ValueError(f"the model's layer {name!r} cannot be frozen: {reason}")
+        for weight, (_, group_size) in entries.items():
+            width = out_by_in(layer, getattr(layer, weight)).shape[-1]
+            if width % (group_size or 1):
+                raise ValueError(
+                    f"its layer {name!r} has groups of {group_size}, which do not divide the "
+                    f"model's {width} inputs"
+                )
+        ordered[name] = {weight: entries[weight] for weight in weights}
+    return ordered
+
+
+def empty_weights(model: nn.Module, plan: Plan) -> dict[str, dict[str, FrozenWeight]]:
+    """The plan's weights, with no memory yet. Layers that share a parameter share one."""
+    shared: dict[object, FrozenWeight] = {}
+    weights: dict[str, dict[str, FrozenWeight]] = {}
+    for name, entries in plan.items():
+        layer, weights[name] = model.get_submodule(name), {}
+        for weight_name, settings in entries.items():
+            floats = out_by_in(layer, getattr(layer, weight_name))
+            is_frozen = isinstance(layer, _frozen.FrozenLayer)
+            held = getattr(layer, _frozen.CHILD_PREFIX * is_frozen + weight_name)
+            weights[name][weight_name] = shared.setdefault(
+                (id(held), floats.stride(), settings),
+                FrozenWeight(floats.shape, floats.dtype, settings),
+            )
+    return weights
+
+
+def install(layer: nn.Module, weights: Mapping[str, FrozenWeight]) -> None:
+    layers.drop_strategies(layer)
+    vars(layer).pop(RESULTS, None)
+    _frozen.install(layer, weights)
+
+
+def record_in_config(model: nn.Module) -> None:
+    """Lets `save_pretrained` write what `from_pretrained` needs in order to load the codes."""
+    # The outermost will do: the models inside it are saved with its config.
+    pretrained: Any = next(filter(is_pretrained_model, model.modules()), None)
+    if pretrained is None or not (plan := description.plan_of(pretrained)):
+        return
+    # Saving would undo how the checkpoint's weights were merged, which codes cannot follow.
+    pretrained._weight_conversions = []
+    shared, own = pretrained.config, copy.copy(pretrained.config)  # a float model may use it too
+    own.quantization_config = description.as_config(plan)
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+
+
+def _calibrations(model: nn.Module, plan: Plan) -> dict[tuple[str, str], Calibration]:
+    found = {
+        (name, weight): getattr(model.get_submodule(name), RESULTS, {}).get(weight)
+        for name, entries in plan.items()
+        for weight in entries
+    }
+    missing = list(dict.fromkeys(name for (name, _), each in found.items() if each is None))
+    if missing:
+        raise ValueError(
+            f'freeze: activations="static" needs calibration, which {len(missing)} of {len(plan)} '
+            f"layers lack, such as {missing[0]!r}. First call lowp_ops.calibrate(model, batches) "
+            "with batches that reach them, or leave them out with filter"
+        )
+    return found
+
+
+def _fill(frozen: FrozenWeight, floats: Tensor, calibration: Calibration | None) -> None:
+    frozen.codes, frozen.scale = frozen.quantize(floats)
+    if calibration is None:
+        return
+    frozen.input_scale = frozen.scale.new_full((1, 1), calibration.input_scale)
+    if calibration.weight_scale is not None and frozen.group_size is None:
+        frozen.scale.fill_(calibration.weight_scale)
+        frozen.codes = torch.ops.lowp.hifloat8_encode(floats, frozen.scale)
+
+
+def freeze(
+    model: nn.Module,
+    *,
+    activations: str | None = "row",
+    group_size: int | None = None,
+    filter: Filter | None = None,
+    include: Iterable[str] = (),
+) -> ConversionReport:
+    """Replaces the weights of linear layers and experts by HiF8 codes, in place and for good.
+
+    Each output channel gets a scale, or each `group_size` of its inputs. `activations` is "row"
+    (a scale for each token), "tensor", "static" (after `calibrate`) or None, which leaves them
+    floats. `filter` and `include` choose layers as in `convert`.
+    """
+    check_model("freeze", model)
+    settings = checked_settings("freeze", activations, group_size)
+    plan, report = plan_freezing("freeze", model, settings, filter, include)
+    calibrations = _calibrations(model, plan) if activations == "static" else {}
+    filled: set[FrozenWeight] = set()
+    # One layer at a time, so that each frees its floats before the next takes memory.
+    for name, weights in empty_weights(model, plan).items():
+        layer = model.get_submodule(name)
+        with torch.inference_mode(False):  # adapters may yet be trained over these
+            for weight_name, frozen in weights.items():
+                if frozen not in filled:
+                    calibration = calibrations.get((name, weight_name))
+                    _fill(frozen, out_by_in(layer, getattr(layer, weight_name)), calibration)
+                    filled.add(frozen)
+        install(layer, weights)
+    record_in_config(model)
+    return report

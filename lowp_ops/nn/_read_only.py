@@ -1,0 +1,79 @@
+"""What a frozen layer's `.weight` returns."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+
+def refuse_change() -> NoReturn:
+    raise RuntimeError(
+        "a frozen layer's weight is stored in 8 bits and cannot be changed. To merge an adapter "
+        "or edit a weight, do so in the float model and freeze that"
+    )
+
+
+class ReadOnlyWeight(Tensor):
+    """Floats that are made when they are used, so that asking for a type or shape costs nothing.
+
+    A write to it, or to a view of it, raises. On a plain copy it would be lost without a word.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_hf_initialized = True  # transformers would otherwise try to draw it at random
+    _make: Callable[[], Tensor]
+
+    @staticmethod
+    def __new__(
+        cls: Any, make: Callable[[], Tensor], like: Tensor, dtype: torch.dtype
+    ) -> "ReadOnlyWeight":
+        weight: ReadOnlyWeight = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
+        )
+        weight._make = make
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for index, argument in enumerate(op._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                value = args[index] if index < len(args) else kwargs.get(argument.name)
+                if any(isinstance(each, cls) for each in _pytree.tree_leaves(value)):
+                    refuse_change()
+        args, kwargs = _pytree.tree_map_only(cls, lambda each: each._make(), (args, kwargs))
+        out = op(*args, **kwargs)
+        if op.is_view:
+            return _pytree.tree_map_only(Tensor, lambda v: cls(lambda: v, v, v.dtype), out)
+        return out
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        refuse_change()
+
+    # torch runs none of these on a tensor that has no memory.
+
+    def tolist(self) -> Any:
+        return self._make().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._make().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._make())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._make().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._make().clone()

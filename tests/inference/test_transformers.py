@@ -1,0 +1,205 @@
+"""The registered quantizer, and PEFT over frozen layers."""
+
+import copy
+import json
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM
+
+from lowp_ops import calibrate, freeze
+from lowp_ops.integrations.transformers import HiFloat8Config
+
+from models import MOE_FAMILIES, causal_lm, token_batch
+from oracle import assert_same_bits
+from probes import OpCalls, run_python
+
+FAMILIES = [*MOE_FAMILIES, "Llama", "GPT2"]
+
+
+def float_folder(family, tmp_path):
+    causal_lm(family).save_pretrained(tmp_path / "float")
+    return tmp_path / "float"
+
+
+def reloaded(model, folder, auto=AutoModelForCausalLM, **options):
+    model.save_pretrained(folder, **options)
+    loaded, info = auto.from_pretrained(folder, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert not info["mismatched_keys"]
+    return loaded
+
+
+@pytest.mark.parametrize("options", [{}, {"activations": None, "group_size": 8}])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loading_is_freezing_and_survives_saving(family, options, tmp_path):
+    folder, batch = float_folder(family, tmp_path), token_batch()
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    freeze(expected, **options)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, quantization_config=HiFloat8Config(**options)
+    )
+    again = reloaded(model, tmp_path / "once", max_shard_size="8KB")
+    for each in (model, again, reloaded(again, tmp_path / "twice")):
+        torch.testing.assert_close(each.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        assert_same_bits(each(**batch).logits, expected(**batch).logits)
+    stored = json.loads((tmp_path / "twice" / "config.json").read_text())["quantization_config"]
+    assert (stored["quant_method"], stored["version"]) == ("lowp_hifloat8", 1)
+    assert again.generate(batch["input_ids"][:1], min_new_tokens=2, max_new_tokens=2).shape[1] > 2
+
+
+@pytest.mark.parametrize("family", ["GPT2", "Qwen3Moe"])
+def test_a_model_frozen_by_hand_saves_too(family, tmp_path):
+    model, batch = (
+        AutoModelForCausalLM.from_pretrained(float_folder(family, tmp_path)),
+        token_batch(),
+    )
+    calibrate(model, [batch])
+    freeze(model, activations="static", include=["lm_head"])
+    assert_same_bits(reloaded(model, tmp_path / "a")(**batch).logits, model(**batch).logits)
+    base = reloaded(model, tmp_path / "b", AutoModel)
+    assert_same_bits(base(batch["input_ids"])[0], model.base_model(batch["input_ids"])[0])
+
+
+def test_a_config_that_models_share_is_left_alone():
+    model = causal_lm("Llama")
+    other = type(model)(model.config)
+    freeze(model)
+    assert not hasattr(other.config, "quantization_config")
+    assert model.config is model.model.config is model.model.layers[0].self_attn.config
+
+
+def test_include_exclude_and_fallbacks(tmp_path):
+    def loaded(family, **options):
+        config = HiFloat8Config(**options)
+        folder = float_folder(family, tmp_path)
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+    model = loaded("Llama", include="lm_head", exclude=["mlp"])
+    names = [name for name, each in model.named_modules() if hasattr(each, "frozen_weight")]
+    assert {name.split(".")[-1] for name in names} == {"lm_head", *(f"{x}_proj" for x in "qkvo")}
+    with pytest.warns(UserWarning, match="one scale for each channel, since 7 does not divide"):
+        loaded("Llama", group_size=7)
+    with pytest.raises(ValueError, match="exclude pattern 'mpl' matches no module"):
+        loaded("Llama", exclude="mpl")
+    with pytest.raises(ValueError, match="'lm_head' has a tied weight"):
+        loaded("GPT2", include="lm_head")
+    with pytest.raises(ValueError, match=r"needs calibration.*lowp_ops\.calibrate"):
+        HiFloat8Config("static")
+
+
+@pytest.mark.parametrize("device_map", [None, {"model": "cpu", "lm_head": "disk"}])
+def test_a_checkpoint_that_lacks_codes_or_is_newer(tmp_path, device_map):
+    model = causal_lm("Llama")
+    freeze(model)
+    model.save_pretrained(tmp_path)
+    options = {"device_map": device_map, "offload_folder": tmp_path / "offload"}
+    batch, loaded = token_batch(), AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert_same_bits(loaded(**batch).logits, model(**batch).logits)
+    tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    del tensors["model.layers.1.mlp.up_proj.frozen_weight.scale"]
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=r"has nothing for .*up_proj\.frozen_weight\.scale"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["version"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="format version 2"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+def test_without_our_import_loading_fails(tmp_path):
+    for family in FAMILIES:
+        model = AutoModelForCausalLM.from_pretrained(float_folder(family, tmp_path))
+        freeze(
+            model,
+            filter=lambda name, _, family=family: family not in MOE_FAMILIES or "experts" in name,
+        )
+        model.save_pretrained(tmp_path / family)
+    code = f"""from transformers import AutoModelForCausalLM
+for family in {FAMILIES}:
+    try:
+        AutoModelForCausalLM.from_pretrained(family)
+    except RuntimeError as error:
+        print("ignore_mismatched_sizes" in str(error))
+"""
+    assert run_python(code, cwd=tmp_path).stdout.split() == ["True"] * len(FAMILIES)
+
+
+def with_lora(model, **options):
+    is_gpt2 = model.config.model_type == "gpt2"
+    targets = ["c_attn", "c_fc"] if is_gpt2 else ["q_proj", "v_proj"]
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=4, target_modules=targets, fan_in_fan_out=is_gpt2, **options)
+    return peft.get_peft_model(model, config)
+
+
+def float_twin(model, family):
+    """A float model with the frozen one's values."""
+    twin = causal_lm(family).eval()
+    for name, parameter in twin.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        parameter.data = getattr(model.get_submodule(path), attribute).detach().clone()
+    return twin
+
+
+@pytest.mark.parametrize("activations", ["row", "tensor", "static", None])
+@pytest.mark.parametrize("family", ["Llama", "GPT2", "Mixtral"])
+def test_lora_trains(family, activations):
+    model, batch = causal_lm(family).eval(), token_batch()
+    calibrate(model, [batch])
+    freeze(model, activations=activations)
+    twin, model = with_lora(float_twin(model, family)), with_lora(model)
+    for each in (twin, model):
+        loss = each(**batch).loss
+        with OpCalls() as calls:
+            loss.backward()
+    assert calls.count["hifloat8_matmul"] > 0
+    ours, theirs = (
+        torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad])
+        for each in (model, twin)
+    )
+    assert (ours - theirs).norm() / theirs.norm() < (0.25 if activations else 1e-4)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.02)
+    for _ in range(5):
+        optimizer.step()
+        optimizer.zero_grad()
+        (last := model(**batch).loss).backward()
+    assert last < loss - 0.02
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_dora_is_right_and_merging_is_refused(family):
+    model, batch = causal_lm(family).eval(), token_batch()
+    freeze(model, activations=None)
+    for options in ({"use_dora": True}, {}):
+        ours, theirs = (
+            with_lora(each, init_lora_weights=False, **options).eval()
+            for each in (copy.deepcopy(model), float_twin(model, family))
+        )
+        logits = ours(**batch).logits
+        torch.testing.assert_close(logits, theirs(**batch).logits, rtol=1e-3, atol=1e-4)
+        for safe_merge in (False, True):
+            with pytest.raises(RuntimeError, match="To merge an adapter"):
+                ours.merge_and_unload(safe_merge=safe_merge)
+        assert_same_bits(ours(**batch).logits, logits)
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        with_lora(model, init_lora_weights="pissa")
+
+
+@pytest.mark.slow
+def test_trainer_trains_adapters_over_a_quantized_model(tmp_path):
+    folder, batch = float_folder("Llama", tmp_path), token_batch()
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=HiFloat8Config())
+    model = with_lora(peft.prepare_model_for_kbit_training(model))
+    before = model(**batch).loss
+    arguments = transformers.TrainingArguments(
+        tmp_path / "run", max_steps=5, learning_rate=0.02, bf16=True, use_cpu=True
+    )
+    examples = [{"input_ids": ids, "labels": ids} for ids in batch["input_ids"]]
+    transformers.Trainer(model, arguments, train_dataset=examples).train()
+    assert model(**batch).loss < before - 0.01
