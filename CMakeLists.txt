@@ -37,6 +37,7 @@ add_library(lowp_cpu STATIC
   csrc/cpu/blocked.cpp
   csrc/cpu/codec.cpp
   csrc/cpu/epilogue.cpp
+  csrc/cpu/linear.cpp
   csrc/cpu/matmul.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/plan.cpp

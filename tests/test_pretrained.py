@@ -65,6 +65,18 @@ def test_divergence_matches_a_fake_quantizer(baseline, recipe):
     assert ours == pytest.approx(fake, rel=0.1)
 
 
+def test_frozen_divergence_matches_a_fake_quantizer(baseline):
+    model, windows, targets = baseline
+    ours = {}
+    for activations in ("row", None):
+        frozen = copy.deepcopy(model)
+        lowp_ops.freeze(frozen, activations=activations)
+        ours[activations] = divergence(frozen, windows[:4], targets[:4])
+    fake = divergence(fake_quantized(model, by_row=True), windows[:4], targets[:4])
+    assert ours["row"] == pytest.approx(fake, rel=0.1)
+    assert 0 < ours[None] < ours["row"]
+
+
 def test_the_demo_fine_tunes_it_as_bf16_does(tmp_path):
     arguments = ["demo", "--model", NAME, "--steps", 10]
     shown = run(sys.executable, "-m", "lowp_ops", *arguments, cwd=tmp_path).stdout

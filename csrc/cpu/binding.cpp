@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/codec.h"
+#include "cpu/linear.h"
 #include "cpu/matmul.h"
 #include "cpu/threads.h"
 #include "cpu/tiers.h"
@@ -64,6 +65,14 @@ PYBIND11_MODULE(_cpu, module) {
                                  std::move(b_scale), std::move(bias), std::move(layout),
                                  std::move(out)};
         group_ends ? grouped_matmul(args, *group_ends) : matmul(args);
+      },
+      without_gil);
+  module.def(
+      "linear",
+      [](Tensor x, int activations, float target, Optional input_scale, Tensor codes, Tensor scale,
+         Optional bias, Tensor out) {
+        linear(std::move(x), Activations(activations), target, std::move(input_scale),
+               std::move(codes), std::move(scale), std::move(bias), std::move(out));
       },
       without_gil);
 }

@@ -31,3 +31,14 @@ def matmul(
     group_ends: list[int] | None,
     /,
 ) -> None: ...
+def linear(
+    x: _View,
+    activations: int,
+    target: float,
+    input_scale: _View | None,
+    codes: _View,
+    scale: _View,
+    bias: _View | None,
+    out: _View,
+    /,
+) -> None: ...

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowp_ops._backends.groups import group_ends
 from lowp_ops._backends.interface import BackendUnavailableError, Operands
+from lowp_ops._format import INPUT_WEIGHT_FORMAT_MAX
 
 try:
     import lowp_ops._backends._cpu as _cpu
@@ -32,6 +33,7 @@ _DTYPES = {
     torch.float16: _cpu.FLOAT16,
     torch.uint8: _cpu.CODES,
 }
+_ACTIVATIONS = {None: 0, "row": 1, "tensor": 2, "static": 3}  # as in csrc/cpu/linear.h
 
 
 def _choose_tier() -> None:
@@ -128,3 +130,25 @@ def grouped_matmul(
     operands: Operands, group_list: Tensor, group_list_type: int, out: Tensor
 ) -> None:
     _multiply(operands, out, group_ends(group_list, group_list_type))
+
+
+def linear(
+    x: Tensor,
+    activations: str | None,
+    input_scale: Tensor | None,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Only this backend has it. x is contiguous."""
+    _cpu.linear(
+        _view(x),
+        _ACTIVATIONS[activations],
+        INPUT_WEIGHT_FORMAT_MAX,
+        None if input_scale is None else _view(input_scale),
+        _view(codes),
+        _view(scale),
+        None if bias is None else _view(bias),
+        _view(out),
+    )

@@ -111,9 +111,11 @@ def _observe(
     amax = torch.ops.lowp.hifloat8_amax(x, valid_rows=valid_rows).item()
     if not math.isfinite(amax):
         raise ValueError(f"calibrate: the input of layer {layer_name!r} holds {amax}")
-    if len(x) if valid_rows is None else valid_rows > 0:
+    if x.numel() if valid_rows is None else valid_rows > 0:
         observer.amax = max(amax, observer.amax or 0.0)
-    return observer.project(x, out_by_in(layer, getattr(layer, name)), bias, groups)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    out = observer.project(rows, out_by_in(layer, getattr(layer, name)), bias, groups)
+    return out.view(*x.shape[:-1], out.shape[1])
 
 
 @contextlib.contextmanager

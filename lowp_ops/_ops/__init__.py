@@ -1,5 +1,23 @@
 """Registers `torch.ops.lowp.*`, one file an op."""
 
-from lowp_ops._ops import amax, dequantize, encode, grouped_matmul, matmul, quantize, recompute
+from lowp_ops._ops import (
+    amax,
+    dequantize,
+    encode,
+    frozen_linear,
+    grouped_matmul,
+    matmul,
+    quantize,
+    recompute,
+)
 
-__all__ = ["amax", "dequantize", "encode", "grouped_matmul", "matmul", "quantize", "recompute"]
+__all__ = [
+    "amax",
+    "dequantize",
+    "encode",
+    "frozen_linear",
+    "grouped_matmul",
+    "matmul",
+    "quantize",
+    "recompute",
+]

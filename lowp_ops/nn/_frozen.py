@@ -4,7 +4,6 @@ Each kind of layer writes its forward in terms of `_project`, which calibration 
 """
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,14 +77,7 @@ class FrozenLayer(nn.Module):
 
 class _Dense(FrozenLayer):
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() == 2:
-            return self._project("weight", input, self.bias, None)  # type: ignore[arg-type]
-        if input.dim() == 0:
-            raise ValueError("a frozen linear layer needs an input with features, got a 0-D one")
-        *leading, features = input.shape
-        rows = input.reshape(math.prod(leading), features)
-        out = self._project("weight", rows, self.bias, None)  # type: ignore[arg-type]
-        return out.view(*leading, out.shape[1])
+        return self._project("weight", input, self.bias, None)  # type: ignore[arg-type]
 
 
 class _Conv1D(_Dense):

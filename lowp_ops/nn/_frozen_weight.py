@@ -1,5 +1,6 @@
 """One weight in 8 bits, and the product with it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from lowp_ops._format import INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._groups import Groups
+from lowp_ops._ops import frozen_linear
 from lowp_ops._preserve import preserve_fp32_parameters
 
 ACTIVATIONS = ("row", "tensor", "static", None)
@@ -17,6 +19,7 @@ _encode = torch.ops.lowp.hifloat8_encode.default
 _dequantize = torch.ops.lowp.hifloat8_dequantize.default
 _matmul = torch.ops.lowp.hifloat8_matmul.default
 _grouped_matmul = torch.ops.lowp.hifloat8_grouped_matmul.default
+_frozen_linear = torch.ops.lowp._frozen_linear.default
 
 
 class Settings(NamedTuple):
@@ -153,18 +156,28 @@ class FrozenWeight(nn.Module):
         return values.to(self.float_type)
 
     def forward(self, x: Tensor, bias: Tensor | None, groups: Groups | None = None) -> Tensor:
-        """x is a matrix. It takes the gradient that it would if nothing were rounded."""
+        """x takes the gradient that it would if nothing were rounded."""
         held: Any = self._buffers  # three lookups through nn.Module would cost 2 us
         buffers = held["codes"], held["scale"], held["input_scale"]
-        if torch.is_grad_enabled() and (
+        needs_graph = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            group_list, kind = groups or (None, 0)
-            out: Tensor = _StraightThrough.apply(
-                x, *buffers, bias, group_list, kind, self.activations, _output_dtype(x)
-            )
+        )
+        out: Tensor
+        if not needs_graph and groups is None and frozen_linear.serves(x, *buffers, bias):
+            out = _frozen_linear(x, *buffers, bias, self.activations)
             return out
-        return _forward(x, *buffers, bias, groups, self.activations, _output_dtype(x))
+        is_matrix = x.dim() == 2 or groups is not None
+        if not is_matrix and x.dim() == 0:
+            raise ValueError("a frozen linear layer needs an input with features, got a 0-D one")
+        rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        if needs_graph:
+            group_list, kind = groups or (None, 0)
+            out = _StraightThrough.apply(
+                rows, *buffers, bias, group_list, kind, self.activations, _output_dtype(x)
+            )
+        else:
+            out = _forward(rows, *buffers, bias, groups, self.activations, _output_dtype(x))
+        return out if is_matrix else out.view(*x.shape[:-1], out.shape[1])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.float_type = fn(self.scale.new_empty(0, dtype=self.float_type)).dtype

@@ -85,6 +85,38 @@ def test_output_and_gradients(kind, activations, group_size, dtype):
         assert_same_bits(layer(x, *rest), y)
 
 
+@pytest.mark.parametrize("activations", MODES)
+def test_one_native_call_gives_the_bits_of_the_public_ops(native, activations, monkeypatch):
+    backend, calls = lowp_ops._backends.load("cpu"), []
+    linear = backend.linear
+    monkeypatch.setattr(backend, "linear", lambda *args: calls.append(1) or linear(*args))
+    for dtype, shape, group_size in zip(
+        FLOATS, [(16,), (1, 1, 16), (3, 9, 16)], [None, 8, 4], strict=True
+    ):
+        layer, x = frozen("linear", activations, group_size, dtype)[0], torch.randn(shape).to(dtype)
+        with torch.no_grad():
+            with OpCalls() as public:
+                expected = layer(x)
+            assert_same_bits(layer(x), expected)
+            with lowp_ops.use_backend("reference"):
+                layer(x)
+        assert public.count["hifloat8_matmul"] == 1
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("name", ["codes", "scale", "input_scale", "bias"])
+@pytest.mark.parametrize(
+    "spoil", [lambda t: t[..., :0], lambda t: t.to("meta"), torch.Tensor.double]
+)
+def test_a_spoiled_buffer_is_an_error(name, spoil):
+    layer, (x,), _ = frozen("linear", "static")
+    owner = layer if name == "bias" else layer.frozen_weight
+    spoiled = spoil(getattr(owner, name))
+    setattr(owner, name, nn.Parameter(spoiled) if name == "bias" else spoiled)
+    with torch.no_grad(), pytest.raises((ValueError, TypeError), match=r"must|same K"):
+        layer(x)
+
+
 def test_the_input_gradient_meets_no_scale_along_its_sum(monkeypatch):
     backend, seen = lowp_ops._backends.load("cpu"), []
     layer, (x,), _ = frozen("linear")
