@@ -82,7 +82,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"save: the folder of {path} does not exist")
 
-    tensors, aliases, first_names, storages = {}, {}, {}, set()
+    tensors, aliases, storages = {}, {}, set()
+    first_names: dict[Tensor, str] = {}
     for name, slot in _slots(model).items():
         tensor = slot.tensor
         if tensor.is_meta:

@@ -37,7 +37,7 @@ def as_entries(plan: Plan) -> list[dict[str, Any]]:
 def from_entries(entries: Any) -> Plan:
     """Raises a ValueError for anything that `as_entries` cannot have written."""
     plan: Plan = {}
-    for entry in entries if isinstance(entries, list) else [None]:
+    for entry in entries if isinstance(entries, list) else [entries]:
         is_valid = (
             isinstance(entry, dict)
             and entry.keys() == {*Settings._fields, "weights"}

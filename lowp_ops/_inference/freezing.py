@@ -131,7 +131,7 @@ def record_in_config(model: nn.Module) -> None:
 
 
 def _calibrations(model: nn.Module, plan: Plan) -> dict[tuple[str, str], Calibration]:
-    found = {
+    found: dict[tuple[str, str], Any] = {
         (name, weight): getattr(model.get_submodule(name), RESULTS, {}).get(weight)
         for name, entries in plan.items()
         for weight in entries

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lowp_ops._convert.selection import matches
@@ -73,7 +74,7 @@ def _frozen_at(model: nn.Module, name: str) -> tuple[FrozenLayer, str] | None:
 
 
 class _Freeze(ConversionOps):
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         out = {}
         for name, value in input_dict.items():
             floats = value[0] if isinstance(value, list) else value

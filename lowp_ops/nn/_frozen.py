@@ -55,11 +55,11 @@ class FrozenLayer(nn.Module):
         elif not is_marker(value):  # transformers assigns all that a checkpoint holds
             refuse_change()
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         state.update({prefix + name: marker() for name in self.weight_names})
         super()._save_to_state_dict(state, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors = rest[-1]
         for key in (prefix + name for name in self.weight_names):
             if key in state and not is_marker(state.pop(key)):
@@ -117,7 +117,7 @@ def out_by_in(layer: nn.Module, weight: Tensor) -> Tensor:
 
 
 @functools.cache
-def _frozen_class(cls: type[nn.Module], weight_names: tuple[str, ...]) -> type[FrozenLayer]:
+def _frozen_class(cls: type, weight_names: tuple[str, ...]) -> type[FrozenLayer]:
     def reader(name: str) -> property:
         return property(lambda layer: layer._read(name))
 
@@ -126,7 +126,7 @@ def _frozen_class(cls: type[nn.Module], weight_names: tuple[str, ...]) -> type[F
     return type(f"Frozen{cls.__name__}", (kind_of(cls, weight_names), cls), members)
 
 
-def _new_frozen(cls: type[nn.Module], weight_names: tuple[str, ...]) -> FrozenLayer:
+def _new_frozen(cls: type, weight_names: tuple[str, ...]) -> FrozenLayer:
     """Pickles name this function."""
     return object.__new__(_frozen_class(cls, weight_names))
 
@@ -137,4 +137,5 @@ def install(layer: nn.Module, weights: Mapping[str, FrozenWeight]) -> None:
         layer._parameters.pop(name, None)
         layer.add_module(CHILD_PREFIX + name, weight.train(layer.training))
     if not isinstance(layer, FrozenLayer):
-        layer.__class__ = _frozen_class(type(layer), tuple(weights))
+        float_class: type = type(layer)
+        layer.__class__ = _frozen_class(float_class, tuple(weights))

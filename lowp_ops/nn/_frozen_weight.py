@@ -162,17 +162,16 @@ class FrozenWeight(nn.Module):
         needs_graph = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        out: Tensor
         if not needs_graph and groups is None and frozen_linear.serves(x, *buffers, bias):
-            out = _frozen_linear(x, *buffers, bias, self.activations)
-            return out
+            fused: Tensor = _frozen_linear(x, *buffers, bias, self.activations)
+            return fused
         is_matrix = x.dim() == 2 or groups is not None
         if not is_matrix and x.dim() == 0:
             raise ValueError("a frozen linear layer needs an input with features, got a 0-D one")
         rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         if needs_graph:
             group_list, kind = groups or (None, 0)
-            out = _StraightThrough.apply(
+            out: Tensor = _StraightThrough.apply(
                 rows, *buffers, bias, group_list, kind, self.activations, _output_dtype(x)
             )
         else:
@@ -183,7 +182,7 @@ class FrozenWeight(nn.Module):
         self.float_type = fn(self.scale.new_empty(0, dtype=self.float_type)).dtype
         return super()._apply(preserve_fp32_parameters(self, fn, self._buffers), recurse)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors = rest[-1]
         for name, buffer in self.named_buffers():
             given = state.get(prefix + name, buffer)

@@ -51,7 +51,7 @@ class ReadOnlyWeight(Tensor):
             return _pytree.tree_map_only(Tensor, lambda v: cls(lambda: v, v, v.dtype), out)
         return out
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self
 
