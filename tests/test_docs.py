@@ -11,6 +11,7 @@ WITH_CODE = [
     "README.md",
     "docs/backends.md",
     "docs/diagnose.md",
+    "docs/inference.md",
     "docs/memory.md",
     "docs/ops.md",
     "docs/recipes.md",
