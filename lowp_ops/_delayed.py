@@ -54,7 +54,8 @@ class DelayedScaling:
     def __call__(self, name: str, module: nn.Module) -> LinearStrategy:
         """A strategy with fresh state, for one weight of `module`."""
         weight = max(module.parameters(), key=Tensor.dim)
-        return _DelayedStrategy(self, weight).train(module.training)
+        with torch.inference_mode(False):  # training updates this state in place
+            return _DelayedStrategy(self, weight).train(module.training)
 
 
 class _DelayedQuantizer(nn.Module):

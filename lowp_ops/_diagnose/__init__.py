@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from lowp_ops._convert import convert, layers, revert
+from lowp_ops._convert import convert, layers
 from lowp_ops._diagnose.measure import Watched
 from lowp_ops._diagnose.report import Diagnosis, row_of, worst_first
 from lowp_ops._diagnose.sandbox import backward, sandbox
@@ -60,7 +60,8 @@ def _watching(model: nn.Module, notes: list[str]) -> Iterator[dict[str, Watched]
                 report = convert(model)
             if not report.converted:
                 raise ValueError(f"diagnose: the model has no layer that can run in HiF8\n{report}")
-            stack.callback(revert, model)
+            for name in report.converted:  # not `revert`, which refuses a partly frozen model
+                stack.callback(layers.switch_off, model.get_submodule(name))
             notes.append('The model is not converted; this is what "tensorwise" would do.')
         watched = {}
         for name, layer in model.named_modules():

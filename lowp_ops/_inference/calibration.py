@@ -1,5 +1,6 @@
 """Finding static input scales on sample batches."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -61,12 +62,14 @@ class _Absmax:
 class _LeastError(_Absmax):
     """Sums the squared output error of each pair of scales, and passes on the best product so far.
 
-    The weight may also keep a scale for each channel, which the paper does not try.
+    Beyond the paper's, the weight may keep a scale for each channel, and the input may take the
+    power of two that suits its largest magnitude, in case that is far from 1.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.errors = {Calibration(a, w): 0.0 for w in (None, *_POWERS) for a in _POWERS}
+        self.powers: tuple[float, ...] = ()
+        self.errors: dict[Calibration, float] = collections.defaultdict(float)
 
     def project(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups | None
@@ -82,7 +85,12 @@ class _LeastError(_Absmax):
             return product(*a, *b, "NT", torch.float32, bias, groups)
 
         exact = _float_product(x, weight, bias, groups)
-        inputs = {power: encoded(x, power) for power in _POWERS}
+        if self.amax is None:  # no row has reached it yet
+            return exact
+        if not self.powers:
+            fitting = 2.0 ** math.ceil(math.log2(super().result().input_scale))
+            self.powers = tuple(dict.fromkeys((*_POWERS, fitting)))
+        inputs = {power: encoded(x, power) for power in self.powers}
         for weight_scale in (None, *_POWERS):
             codes = encoded(weight, weight_scale)
             errors = [times(each, codes).sub_(exact).norm() for each in inputs.values()]
@@ -168,10 +176,14 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "absmax
     chosen, _ = select_layers(model, None, ["*"], "calibrate")
     if not chosen:
         raise ValueError("calibrate: the model has no layer that is left to freeze")
+    # Heads and routers usually stay in floats. In case they do not, they get the cheap method.
+    usual, _ = select_layers(model, None, (), "calibrate")
     shared: dict[Tensor, _Absmax] = {}  # layers that share a weight will share its scales
     observers = {
         name: {
-            weight: shared.setdefault(getattr(layer, weight), _METHODS[method]())
+            weight: shared.setdefault(
+                getattr(layer, weight), _METHODS[method if name in usual else "absmax"]()
+            )
             for weight in layers.strategy_attributes(layer)
         }
         for name, layer in chosen.items()

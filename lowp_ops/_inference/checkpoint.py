@@ -189,6 +189,7 @@ def _read_tensors(
     return {name: tensors[header.sources[name]] for name in wanted}
 
 
+@torch.inference_mode(False)  # adapters may yet be trained over these tensors
 def load(
     model: nn.Module, path: str | os.PathLike[str], *, device: torch.device | str = "cpu"
 ) -> None:

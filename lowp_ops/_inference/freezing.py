@@ -13,7 +13,7 @@ from lowp_ops._convert.report import ConversionReport
 from lowp_ops._convert.selection import Filter, is_pretrained_model, select_layers
 from lowp_ops._inference import description
 from lowp_ops._inference.calibration import RESULTS, Calibration
-from lowp_ops._inference.description import Plan
+from lowp_ops._inference.description import Plan, qualified
 from lowp_ops._inference.tensors import check_group_size
 from lowp_ops._ops.checks import Checks
 from lowp_ops.nn import _frozen
@@ -28,7 +28,10 @@ def checked_settings(owner: str, activations: str | None, group_size: int | None
 
 
 def _obstacle(model: nn.Module, name: str, layer: nn.Module) -> str | None:
-    if hasattr(model.get_submodule(name.rpartition(".")[0]), "parameter_name"):
+    parent = model.get_submodule(name.rpartition(".")[0])
+    if getattr(parent, "merged_adapters", None):
+        return "an adapter is merged into it and could not be unmerged; call merge_and_unload first"
+    if hasattr(parent, "parameter_name"):
         return "an adapter takes the place of its parameters on each call"
     for weight in layers.strategy_attributes(layer):
         parameter = layer._parameters.get(weight)
@@ -115,6 +118,15 @@ def install(layer: nn.Module, weights: Mapping[str, FrozenWeight]) -> None:
     _frozen.install(layer, weights)
 
 
+def untie(pretrained: Any, plan: Plan) -> None:
+    """A frozen head has codes of its own, which transformers must not tie to the embedding."""
+    frozen = {qualified(name, weight) for name, weights in plan.items() for weight in weights}
+    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
+        if isinstance(ties := getattr(pretrained, attribute, None), dict):
+            kept = {key: source for key, source in ties.items() if frozen.isdisjoint((key, source))}
+            setattr(pretrained, attribute, kept)
+
+
 def record_in_config(model: nn.Module) -> None:
     """Lets `save_pretrained` write what `from_pretrained` needs in order to load the codes."""
     # The outermost will do: the models inside it are saved with its config.
@@ -123,6 +135,7 @@ def record_in_config(model: nn.Module) -> None:
         return
     # Saving would undo how the checkpoint's weights were merged, which codes cannot follow.
     pretrained._weight_conversions = []
+    untie(pretrained, plan)
     shared, own = pretrained.config, copy.copy(pretrained.config)  # a float model may use it too
     own.quantization_config = description.as_config(plan)
     for module in model.modules():

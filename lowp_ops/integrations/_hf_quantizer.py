@@ -1,9 +1,11 @@
 """The "lowp_hifloat8" quantization method of transformers. Importing this registers it."""
 
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import nn
 from transformers.core_model_loading import ConversionOps
@@ -15,7 +17,7 @@ from lowp_ops._convert.selection import matches
 from lowp_ops._inference import description, freezing
 from lowp_ops._inference.description import Plan, qualified
 from lowp_ops.nn._frozen import CHILD_PREFIX, FrozenLayer, out_by_in
-from lowp_ops.nn._frozen_weight import Settings
+from lowp_ops.nn._frozen_weight import FrozenWeight, Settings
 
 
 def _patterns(name: str, patterns: Iterable[str]) -> list[str]:
@@ -65,55 +67,76 @@ class HiFloat8Config(QuantizationConfigMixin):
         return (config, unused) if return_unused_kwargs else config
 
 
-def _frozen_at(model: nn.Module, name: str) -> tuple[FrozenLayer, str] | None:
-    path, _, weight = name.rpartition(".")
-    layer = model.get_submodule(path)
-    return (
-        (layer, weight) if isinstance(layer, FrozenLayer) and weight in layer.weight_names else None
-    )
-
-
 class _Freeze(ConversionOps):
+    """Freezes a layer when its weight arrives, so one that the checkpoint lacks stays in floats."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        out = {}
+        model, out = kwargs["model"], {}
         for name, value in input_dict.items():
             floats = value[0] if isinstance(value, list) else value
-            if (found := _frozen_at(kwargs["model"], name)) is None:
-                out[name] = floats  # split from one tensor along with a frozen weight
+            path, _, weight = name.rpartition(".")
+            layer = model.get_submodule(path)
+            if weight in self.plan.get(path, ()) and floats.shape != getattr(layer, weight).shape:
+                del self.plan[path]  # transformers now reports the mismatch
+            if weight not in self.plan.get(path, ()):
+                out[name] = floats
                 continue
-            layer, weight = found
-            frozen, child = layer.frozen_weights()[weight], name.removesuffix(weight) + CHILD_PREFIX
-            codes, scale = frozen.quantize(out_by_in(layer, floats))
-            out |= {f"{child}{weight}.codes": codes, f"{child}{weight}.scale": scale}
+            if not isinstance(layer, FrozenLayer):
+                freezing.install(
+                    layer, freezing.empty_weights(model, {path: self.plan[path]})[path]
+                )
+            frozen, child = layer.frozen_weights()[weight], qualified(path, CHILD_PREFIX + weight)
+            frozen.float_type = floats.dtype  # some layers are kept in float32
+            out[f"{child}.codes"], out[f"{child}.scale"] = frozen.quantize(out_by_in(layer, floats))
             kwargs["missing_keys"].discard(name)
         return out
 
 
-def _check_complete(plan: Plan, files: Iterable[str]) -> None:
-    """transformers would only warn of a missing buffer, and fill it with whatever memory held."""
-    keys = set()
+def _headers(files: Iterable[str]) -> dict[str, tuple[str, list[int]]]:
+    found = {}
     for path in files:
         with safe_open(path, "pt") as file:
-            keys.update(file.keys())
-    for layer, weights in plan.items():
-        for weight, settings in weights.items():
-            buffers = ["codes", "scale", *["input_scale"] * (settings.activations == "static")]
-            for key in (qualified(layer, CHILD_PREFIX + weight, each) for each in buffers):
-                if key not in keys:
-                    raise ValueError(f"it has nothing for {key!r}")
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+            found |= {key: (each.get_dtype(), each.get_shape()) for key, each in slices.items()}
+    return found
 
 
-def _stored_plan(model: Any, config: HiFloat8Config, files: Iterable[str] | None) -> Plan:
+def _check_stored(frozen: FrozenWeight, prefix: str, headers: Mapping[str, object]) -> None:
+    """transformers would cast a buffer, or only warn and fill it with whatever memory held."""
+    for key, buffer in frozen.named_buffers(prefix):
+        expected = ("U8" if buffer.dtype == torch.uint8 else "F32"), list(buffer.shape)
+        if key not in headers:
+            raise ValueError(f"it has nothing for {key!r}")
+        if headers[key] != expected:
+            raise ValueError(f"its {key!r} is {headers[key]}, where the model takes {expected}")
+
+
+def _is_kept_in_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(dtype))
+
+
+def _freeze_as_stored(model: Any, config: HiFloat8Config, files: Iterable[str] | None) -> None:
     """A checkpoint may load into its base model alone, or under another head."""
     prefix, modules = model.base_model_prefix, dict(model.named_modules())
-    stored, plan = description.from_entries(config.frozen), {}
-    if files:
-        _check_complete(stored, files)
-    for name, weights in stored.items():
+    headers = _headers(files or ())
+    plan, stored_names = {}, {}
+    for name, weights in description.from_entries(config.frozen).items():
+        # The config is written at freezing, and the layer may have been replaced since.
+        has_floats = any(len(headers.get(qualified(name, w), ("", []))[1]) > 1 for w in weights)
         forms = (name, name.removeprefix(f"{prefix}."), qualified(prefix, name))
-        if found := next((form for form in forms if form in modules), None):
-            plan[found] = weights
-    return freezing.fitted(model, plan)
+        if not has_floats and (found := next((form for form in forms if form in modules), None)):
+            plan[found], stored_names[found] = weights, name
+    for name, entries in freezing.empty_weights(model, freezing.fitted(model, plan)).items():
+        for weight, frozen in entries.items():
+            if files:
+                _check_stored(frozen, qualified(stored_names[name], CHILD_PREFIX + weight), headers)
+            if _is_kept_in_float32(model, qualified(name, weight), frozen.float_type):
+                frozen.float_type = torch.float32
+        freezing.install(modules[name], entries)
+    freezing.untie(model, plan)
 
 
 def _new_plan(model: Any, config: HiFloat8Config) -> Plan:
@@ -146,29 +169,52 @@ def _new_plan(model: Any, config: HiFloat8Config) -> Plan:
 class _Quantizer(HfQuantizer):
     quantization_config: HiFloat8Config
 
+    _plan: Plan
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        device_map = kwargs.get("device_map")
+        if (
+            not self.pre_quantized
+            and isinstance(device_map, dict)
+            and "disk" in device_map.values()
+        ):
+            raise ValueError(
+                "HiFloat8Config: weights cannot be frozen on their way to the disk. Load with a "
+                "device_map that has no 'disk'; what save_pretrained then writes can be offloaded"
+            )
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if self.pre_quantized:
-            try:
-                plan = _stored_plan(model, self.quantization_config, kwargs["checkpoint_files"])
-            except ValueError as error:
-                raise ValueError(f"HiFloat8Config: cannot use this checkpoint: {error}") from error
-        else:
-            plan = _new_plan(model, self.quantization_config)
-        for name, weights in freezing.empty_weights(model, plan).items():
-            freezing.install(model.get_submodule(name), weights)
-            for weight in weights:  # a frozen head has codes of its own
-                model.all_tied_weights_keys.pop(qualified(name, weight), None)
+        if not self.pre_quantized:
+            self._plan = _new_plan(model, self.quantization_config)
+            return model
+        try:
+            _freeze_as_stored(model, self.quantization_config, kwargs["checkpoint_files"])
+        except ValueError as error:
+            raise ValueError(f"HiFloat8Config: cannot use this checkpoint: {error}") from error
+        self._plan = description.plan_of(model)
         return model
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        frozen = description.plan_of(model)
+        if not self.pre_quantized and (left := [name for name in self._plan if name not in frozen]):
+            warnings.warn(
+                f"HiFloat8Config: {len(left)} layers, such as {left[0]!r}, stay in floats, since "
+                "the checkpoint has no weights for them",
+                stacklevel=2,
+            )
         freezing.record_in_config(model)
         return model
 
+    @property
+    def quantized_element_size(self) -> float:
+        return 1
+
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return _frozen_at(model, param_name) is not None
+        path, _, weight = param_name.rpartition(".")
+        return weight in self._plan.get(path, ())
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Freeze()
+        return _Freeze(self._plan)
 
     def is_serializable(self) -> bool:
         return True

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 def refuse_change() -> NoReturn:
     raise RuntimeError(
         "a frozen layer's weight is stored in 8 bits and cannot be changed. To merge an adapter "
-        "or edit a weight, do so in the float model and freeze that"
+        "or to train or edit a weight, do so in the float model and freeze that"
     )
 
 
@@ -45,11 +45,17 @@ class ReadOnlyWeight(Tensor):
                 value = args[index] if index < len(args) else kwargs.get(argument.name)
                 if any(isinstance(each, cls) for each in _pytree.tree_leaves(value)):
                     refuse_change()
-        args, kwargs = _pytree.tree_map_only(cls, lambda each: each._make(), (args, kwargs))
-        out = op(*args, **kwargs)
-        if op.is_view:
+        floats, named = _pytree.tree_map_only(cls, lambda each: each._make(), (args, kwargs))
+        out = op(*floats, **named)
+        if not op.is_view:
+            return out
+        with torch.inference_mode(args[0].is_inference()):  # a view must be of its base's sort
             return _pytree.tree_map_only(Tensor, lambda v: cls(lambda: v, v, v.dtype), out)
-        return out
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        if mode:
+            refuse_change()
+        return self
 
     @property
     def data(self) -> Tensor:
@@ -71,6 +77,9 @@ class ReadOnlyWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._make())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._make(), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._make().__reduce_ex__(protocol)

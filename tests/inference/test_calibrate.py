@@ -40,8 +40,17 @@ def test_mse_finds_the_best_pair(spread):
     least = min(itertools.starmap(error_of, itertools.product(powers, [*powers, per_channel])))
     calibrate(layer, x.split(64), method="mse")
     freeze(layer, activations="static")
-    assert layer.frozen_weight.input_scale in powers
+    assert layer.frozen_weight.input_scale.log2().frac() == 0
     assert (layer(x) - exact).square().sum() <= 1.001 * least
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e4])
+def test_mse_follows_inputs_that_are_far_from_1(size):
+    layer, x = nn.Linear(64, 32, bias=False), size * torch.randn(200, 64)
+    exact = layer(x)
+    calibrate(layer, [x], method="mse")
+    freeze(layer, activations="static")
+    assert (layer(x) - exact).norm() / exact.norm() < 0.04
 
 
 def test_mse_can_pick_a_power_of_two_for_the_weight():

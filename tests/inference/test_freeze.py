@@ -148,6 +148,10 @@ def test_a_frozen_layer_keeps_its_class_and_reads_as_floats(kind):
     assert not calls.count["hifloat8_dequantize"]
     assert_same_bits(layer.weight.clone(), expected)
     assert layer.weight[1].tolist() == expected[1].tolist() == layer.weight.numpy()[1].tolist()
+    held = layer.weight
+    with torch.inference_mode():
+        assert f"{held.flatten()[1]:.3f}" == f"{expected.flatten()[1]:.3f}"
+        assert_same_bits(held.mT.clone(), expected.mT)
     assert type(layer.weight + 1) is type(copy.deepcopy(layer.weight)) is torch.Tensor
     assert [name for name, _ in layer.named_parameters()] == ["bias"]
     assert "activations='row'" in repr(layer)
@@ -163,6 +167,7 @@ def test_a_frozen_layer_keeps_its_class_and_reads_as_floats(kind):
         lambda layer: torch.ones(6, 16, out=layer.weight),
         lambda layer: setattr(layer.weight, "data", torch.zeros(6, 16)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(6, 16))),
+        lambda layer: layer.weight.requires_grad_(),
         lambda layer: layer.reset_parameters(),
     ],
 )
@@ -231,6 +236,25 @@ def test_the_report_names_fallbacks_and_what_is_left():
     assert freeze(model).skipped["0"] == convert(model).skipped["0"] == "it is frozen"
     with pytest.raises(ValueError, match="revert: layer '0' is frozen"):
         revert(model)
+
+
+def test_diagnose_leaves_a_partly_frozen_model_as_it_was():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    freeze(model, filter=lambda name, _: name == "0")
+    lowp_ops.diagnose(model, torch.randn(4, 8), lambda out: out.sum())
+    assert type(model[1]) is nn.Linear
+
+
+def test_what_is_made_in_inference_mode_can_be_trained_over(tmp_path):
+    frozen, loaded, delayed = (nn.Linear(8, 8) for _ in range(3))
+    with torch.inference_mode():
+        freeze(frozen)
+        lowp_ops.save(frozen, tmp_path / "file")
+        lowp_ops.load(loaded, tmp_path / "file")
+        convert(delayed, "delayed")
+    x = torch.randn(2, 8, requires_grad=True)
+    delayed(loaded(frozen(x))).sum().backward()
+    assert x.grad.abs().sum() > 0
 
 
 def test_layers_that_share_a_weight_share_its_codes():

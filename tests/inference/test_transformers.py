@@ -64,6 +64,56 @@ def test_a_model_frozen_by_hand_saves_too(family, tmp_path):
     assert_same_bits(base(batch["input_ids"])[0], model.base_model(batch["input_ids"])[0])
 
 
+def test_layers_that_are_kept_in_float32_still_are(tmp_path):
+    sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    t5 = transformers.T5ForConditionalGeneration
+    t5(transformers.T5Config(vocab_size=64, **sizes)).save_pretrained(tmp_path / "float")
+    expected = t5.from_pretrained(tmp_path / "float", dtype=torch.float16)
+    freeze(expected)
+    options = {"dtype": torch.float16, "quantization_config": HiFloat8Config()}
+    model = t5.from_pretrained(tmp_path / "float", **options)
+    ids = token_batch()["input_ids"]
+    for each in (model, reloaded(model, tmp_path / "frozen", t5)):
+        assert each.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
+        assert_same_bits(*(m(ids, decoder_input_ids=ids).logits for m in (each, expected)))
+
+
+def test_layers_that_the_checkpoint_cannot_fill_stay_in_floats(tmp_path):
+    folder, config = float_folder("Llama", tmp_path), HiFloat8Config()
+    changes = {"num_hidden_layers": 3, "intermediate_size": 48, "ignore_mismatched_sizes": True}
+    with pytest.warns(UserWarning, match="7 layers, such as .* stay in floats"):
+        model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, **changes)
+    layers = model.model.layers
+    assert hasattr(layers[0].self_attn.q_proj, "frozen_weight")
+    for layer in (layers[0].mlp.up_proj, layers[2].self_attn.q_proj):
+        assert layer.weight.requires_grad
+        assert layer.weight.std().item() == pytest.approx(0.02, rel=0.2)
+    model.save_pretrained(tmp_path / "frozen")
+    with pytest.raises(ValueError, match="where the model takes"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "frozen", head_dim=8, **changes)
+    with pytest.raises(ValueError, match="on their way to the disk"):
+        AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=config, device_map={"": "disk"}
+        )
+
+
+def test_a_frozen_head_is_untied_and_may_be_replaced(tmp_path):
+    model, batch = causal_lm("GPT2", tie_word_embeddings=True).eval(), token_batch()
+    freeze(model, include="lm_head")
+    model.tie_weights()
+    reloaded(model, tmp_path / "untied").tie_weights()
+    model.lm_head = torch.nn.Linear(32, 64, bias=False)
+    model.config.tie_word_embeddings = False
+    assert_same_bits(reloaded(model, tmp_path / "new")(**batch).logits, model(**batch).logits)
+
+
+def test_a_layer_with_a_merged_adapter_is_left_alone():
+    model = with_lora(causal_lm("Llama"))
+    model.merge_adapter()
+    assert sum("merge_and_unload" in why for why in freeze(model).skipped.values()) == 4
+    model.unmerge_adapter()
+
+
 def test_a_config_that_models_share_is_left_alone():
     model = causal_lm("Llama")
     other = type(model)(model.config)
@@ -100,7 +150,11 @@ def test_a_checkpoint_that_lacks_codes_or_is_newer(tmp_path, device_map):
     batch, loaded = token_batch(), AutoModelForCausalLM.from_pretrained(tmp_path, **options)
     assert_same_bits(loaded(**batch).logits, model(**batch).logits)
     tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
-    del tensors["model.layers.1.mlp.up_proj.frozen_weight.scale"]
+    key = "model.layers.1.mlp.up_proj.frozen_weight.scale"
+    rounded = tensors | {key: tensors.pop(key).bfloat16()}
+    safetensors.torch.save_file(rounded, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=r"scale' is \('BF16'"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, **options)
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=r"has nothing for .*up_proj\.frozen_weight\.scale"):
         AutoModelForCausalLM.from_pretrained(tmp_path, **options)
