@@ -13,7 +13,7 @@ from lowp_ops._functional import DEFAULT_STRATEGY
 from lowp_ops._quantizer import HiFloat8Quantizer
 from lowp_ops._strategy import HiFloat8LinearStrategy
 from lowp_ops.distributed._scales import GatherScales, Weight
-from lowp_ops.distributed._shard import is_marked, marked, unmarked
+from lowp_ops.distributed._shard import is_marked, marked, travels_as_codes, unmarked
 from lowp_ops.nn._linear import is_sharded
 
 _OWNER = "enable_8bit_all_gather"
@@ -122,13 +122,9 @@ def _switch_off(layer: Any) -> None:
             _replace(layer, key, unmarked(weight))
 
 
-def _marked_keys(layer: nn.Module) -> list[str]:
-    return [key for key, weight in layer.named_parameters(recurse=False) if is_marked(weight)]
-
-
 def _store_plain_tensors(layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key in _marked_keys(layer):
-        if state[prefix + key] is not getattr(layer, key):  # keep_vars=True wants the parameter
+    for key, weight in layer.named_parameters(recurse=False):
+        if is_marked(weight) and state[prefix + key] is not weight:  # keep_vars wants the parameter
             state[prefix + key] = unmarked(state[prefix + key])
 
 
@@ -137,6 +133,7 @@ def _mark_assigned_tensors(
 ) -> None:
     """With `assign=True`, the loaded tensors become the parameters."""
     if metadata.get("assign_to_params_buffers"):
-        for key in _marked_keys(layer):
-            if isinstance(state.get(prefix + key), Tensor):
+        # FSDP2's hook, which puts the shards back in place of gathered weights, runs after this.
+        for key, weight in layer.named_parameters(recurse=False):
+            if travels_as_codes(weight) and isinstance(state.get(prefix + key), Tensor):
                 state[prefix + key] = marked(state[prefix + key], key)

@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from lowp_ops._amax import max_over_ranks, scale_for
 from lowp_ops._quantizer import HiFloat8Quantizer, matrix_block
-from lowp_ops.distributed._gathered import GatheredWeight
 from lowp_ops.distributed._placements import local_experts, local_part
-from lowp_ops.distributed._shard import WeightShard, is_marked
+from lowp_ops.distributed._shard import is_marked, travels_as_codes
+from lowp_ops.nn._linear import is_sharded
 
 Weight = tuple[nn.Module, str]  # a layer, and the name of one of its parameters
 
@@ -30,7 +30,7 @@ class GatherScales:
     def __init__(self, model: nn.Module, quantizers: Mapping[Weight, HiFloat8Quantizer]) -> None:
         self.quantizers = dict(quantizers)
         self._amaxes: dict[Weight, Tensor] = {}
-        self._in_forward = self._has_run = False
+        self._in_forward = self._has_run_sharded = False
         self._hook = model.register_forward_pre_hook(self._begin_forward)
         model.register_forward_hook(self._end_forward, always_call=True)
 
@@ -67,9 +67,10 @@ class GatherScales:
     def _begin_forward(self, model: nn.Module, _: Any) -> None:
         self._amaxes.clear()
         self._in_forward = True
-        if not self._has_run:
+        if self.quantizers and not self._has_run_sharded:
             _check_resharding(model)
-            self._has_run = True
+            # A call before sharding may be on some ranks only, and must not set them apart.
+            self._has_run_sharded = any(is_sharded(layer) for layer, _ in self.quantizers)
             # fully_shard has since put its own hook first, and gathers the root's weights in it.
             hooks: Any = model._forward_pre_hooks
             hooks.move_to_end(self._hook.id, last=False)
@@ -80,10 +81,10 @@ class GatherScales:
         self._in_forward = False
 
     def _warn_of_replaced_weights(self) -> None:
-        parts = [local_part(getattr(*weight)) for weight in self.quantizers]
-        if lost := sum(not isinstance(part, WeightShard | GatheredWeight) for part in parts):
+        weights = [getattr(*weight) for weight in self.quantizers]
+        if lost := sum(not travels_as_codes(weight) for weight in weights):
             warnings.warn(
-                f"enable_8bit_all_gather: {lost} of {len(parts)} weights were replaced after the "
+                f"enable_8bit_all_gather: {lost} of {len(weights)} weights were replaced after the "
                 "call, and travel as floats; call it just before fully_shard",
                 stacklevel=1,
             )

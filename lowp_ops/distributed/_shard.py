@@ -141,12 +141,14 @@ class WeightShard(Tensor):
                 f"enable_8bit_all_gather: a layer's {self.key} has since been tied or moved to "
                 f"another module ({type(module).__name__}); do that before the call"
             )
-        quantizer, scale = scales.lookup(module, self.key, dtype)
-        shard_scale = gathered_scale = scale
-        if self.dim() == 3:
-            weight = getattr(module, self.key)
-            shard_scale = scale[local_experts(weight)]
-            gathered_scale = scale[local_experts(weight, gathered_over=mesh)].clone()
+        # A weight may stay gathered from an evaluation into a training step, which saves its scale.
+        with torch.inference_mode(False):
+            quantizer, scale = scales.lookup(module, self.key, dtype)
+            shard_scale = gathered_scale = scale
+            if self.dim() == 3:
+                weight = getattr(module, self.key)
+                shard_scale = scale[local_experts(weight)]
+                gathered_scale = scale[local_experts(weight, gathered_over=mesh)].clone()
         codes = lowp.hifloat8_encode(
             self.floats.to(dtype), shard_scale, rounding=quantizer.rounding
         )
@@ -175,6 +177,11 @@ class WeightShard(Tensor):
 
 def is_marked(weight: Tensor) -> bool:
     return isinstance(local_part(weight), WeightShard)
+
+
+def travels_as_codes(weight: Tensor) -> bool:
+    """Marked, or gathered at present from shards that are."""
+    return isinstance(local_part(weight), WeightShard | GatheredWeight)
 
 
 def marked(weight: Tensor, key: str) -> Tensor:

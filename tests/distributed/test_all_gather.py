@@ -29,6 +29,11 @@ def step(model):
     return [out.detach(), *(whole(each.grad) for each in model.parameters() if each.requires_grad)]
 
 
+def shard_root(model):
+    """The root's weights stay gathered after forward."""
+    return fully_shard(model, mesh=mesh(dp=2))
+
+
 def compare(script, make=mlp, shard=shard_mlp):
     """Runs `script(model)` under both gathers, and checks that one of them really sent codes."""
     results, bytes_sent = [], []
@@ -101,6 +106,53 @@ def test_weights_of_the_root_share_the_reduction():
     with Collectives() as sent:
         model(X).sum().backward()
     assert sent.reductions == [8]
+
+
+@on_ranks(2)
+def test_a_call_on_one_rank_before_sharding():
+    model = mlp()
+    enable_8bit_all_gather(model)
+    if dist.get_rank() == 0:
+        assert lowp_ops.diagnose(model, X).rows == lowp_ops.diagnose(mlp(), X).rows
+    step(shard_root(model))
+    with Collectives() as sent:
+        model(X).sum().backward()
+    assert sent.reductions == [8]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@on_ranks(2)
+def test_loading_while_an_evaluation_has_left_weights_gathered(assign):
+    def script(model):
+        state = {key: 3 * value for key, value in model.state_dict().items()}
+        with torch.no_grad():
+            model(X)
+        model.load_state_dict(state, assign=assign)
+        return step(model)
+
+    compare(script, shard=shard_root)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2)
+def test_training_on_weights_gathered_in_inference_mode(compiled):
+    """Both ways save the gathered scale for backward."""
+
+    def make():
+        model = mlp(None)
+        lowp_ops.convert(model, keep_weight=not compiled)
+        if compiled:
+            torch.compiler.reset()
+            model[2].compile(backend="aot_eager")
+        return model
+
+    def script(model):
+        step(model)
+        with torch.inference_mode():
+            model(X)
+        return step(model)
+
+    compare(script, make, shard_root)
 
 
 @on_ranks(2)

@@ -74,6 +74,13 @@ def test_calling_it_again_replaces_the_choice():
     assert_same(model.state_dict(), mlp().state_dict())
 
 
+def test_freeze_skips_the_chosen_layers():
+    model = mlp()
+    enable_8bit_all_gather(model, filter=lambda name, module: name == "2")
+    report = lowp_ops.freeze(model)
+    assert (report.converted, list(report.skipped)) == (["0"], ["2"])
+
+
 def test_a_replaced_weight_is_reported():
     model = mlp()
     enable_8bit_all_gather(model)
