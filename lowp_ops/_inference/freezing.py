@@ -19,6 +19,7 @@ from lowp_ops._ops.checks import Checks
 from lowp_ops.nn import _frozen
 from lowp_ops.nn._frozen import out_by_in
 from lowp_ops.nn._frozen_weight import ACTIVATIONS, FrozenWeight, Settings
+from lowp_ops.nn._linear import is_sharded
 
 
 def checked_settings(owner: str, activations: str | None, group_size: int | None) -> Settings:
@@ -28,6 +29,8 @@ def checked_settings(owner: str, activations: str | None, group_size: int | None
 
 
 def _obstacle(model: nn.Module, name: str, layer: nn.Module) -> str | None:
+    if is_sharded(layer):
+        return "FSDP2 manages it; load its checkpoint into a plain model, and freeze that"
     parent = model.get_submodule(name.rpartition(".")[0])
     if getattr(parent, "merged_adapters", None):
         return "an adapter is merged into it and could not be unmerged; call merge_and_unload first"

@@ -167,6 +167,9 @@ class WeightShard(Tensor):
         out: Tensor | None = None,
     ) -> tuple[Tensor, tuple[()]] | None:
         """The codes stay in FSDP2's own buffer, which it frees and fills again."""
+        if not header.scale.is_cpu:  # made on FSDP2's copy-in stream, and read on this one
+            stream = torch.get_device_module(header.scale.device).current_stream()
+            header.scale.record_stream(stream)
         if out is not None:
             gathered: Any = local_part(out)
             gathered.scale = header.scale

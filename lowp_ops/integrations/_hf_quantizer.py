@@ -96,7 +96,7 @@ class _Freeze(ConversionOps):
 
 
 def _headers(files: Iterable[str]) -> dict[str, tuple[str, list[int]]]:
-    found = {}
+    found: dict[str, tuple[str, list[int]]] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)

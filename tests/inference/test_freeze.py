@@ -238,6 +238,12 @@ def test_the_report_names_fallbacks_and_what_is_left():
         revert(model)
 
 
+def test_a_layer_that_fsdp2_manages_is_left_alone():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1]._is_fsdp_managed_module = True  # its weight looks plain while it is gathered
+    assert "FSDP2 manages it" in freeze(model).skipped["1"]
+
+
 def test_diagnose_leaves_a_partly_frozen_model_as_it_was():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     freeze(model, filter=lambda name, _: name == "0")
