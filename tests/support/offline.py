@@ -109,7 +109,7 @@ def launches(call, chip="sm_90", keep=True):
     seen = []
 
     def record(function, *args, grid, warmup, **named):
-        options = {name: named.pop(name) for name in named.keys() - set(function.arg_names)}
+        options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
         arguments = function.signature.bind(*args, **named).arguments
         if keep:
             seen.append(Launch(function, arguments, options, grid, CHIPS[chip]))
