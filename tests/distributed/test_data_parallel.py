@@ -76,7 +76,7 @@ def _last_dimension(parameter):
         {"shard_placement_fn": _last_dimension},
         {"offload_policy": CPUOffloadPolicy(pin_memory=False)},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),
 )
 @on_ranks(2)
 def test_options_of_fully_shard(options):

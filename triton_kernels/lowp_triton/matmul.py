@@ -62,7 +62,8 @@ def matmul(
     if out.numel() == 0:
         return
     product = _product(a, b, a_scale, b_scale, None if bias is None else bias[None], layout, out)
-    if len(out) <= tiles.FEW_ROWS:
+    # Unaligned weights get a quarter of the rows to a tile, and each tile decodes them again.
+    if len(out) <= tiles.FEW_ROWS / (1 if product.b.aligned else 4):
         thin.multiply(product)
     else:
         _multiply_in_panels(product)

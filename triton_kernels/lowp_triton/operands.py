@@ -43,6 +43,10 @@ class Operand(NamedTuple):
     def k_major(self) -> bool:
         return self.data.stride(2) == 1 or self.data.stride(1) != 1
 
+    @property
+    def aligned(self) -> bool:
+        return is_aligned(self.data if self.k_major else self.data.mT)
+
     def rows(self, start: int, count: int) -> "Operand":
         if count >= self.data.shape[1]:
             return self

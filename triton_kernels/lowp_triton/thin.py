@@ -8,7 +8,7 @@ from torch import Tensor
 from lowp_triton import groups, splits, tiles
 from lowp_triton.chip import chip_of
 from lowp_triton.groups import planned_tile
-from lowp_triton.operands import Product, is_aligned, scale_step
+from lowp_triton.operands import Product, scale_step
 from lowp_triton.scales import final_scale, load_line, step_scale
 from lowp_triton.tables import value_table
 
@@ -122,9 +122,8 @@ def multiply(product: Product, group_list: Tensor | None = None, counts: bool = 
     a, b, out = product.float_a(k_major=True), product.b, product.out
     (m, n), (group_count, _, k) = out.shape, b.data.shape
     chip = chip_of(out.device)
-    aligned = is_aligned(b.data if b.k_major else b.data.mT)
     rows, step = tiles.rows_to_expect(m, group_count), scale_step(a, b)
-    tile = tiles.thin_tile(chip, rows, len(a.data), step, aligned)
+    tile = tiles.thin_tile(chip, rows, len(a.data), step, b.aligned)
     down = groups.most_row_tiles(m, group_count, tile.m)
     programs = down * tiles.ceil_div(n, tile.n)
     split_length = tiles.thin_split_length(chip, programs, k, tile)

@@ -113,9 +113,9 @@ def thin_tile(chip: Chip, rows: int, terms: int, step: int | None, aligned: bool
         return ProductTile(16, 64, 32, 4, 2)
     if rows <= 16:
         m, n, k, warps = 16, 64, 128, 4
-    elif rows <= 64 or terms > 1 or step:
+    elif rows <= 64 or terms > 1 or step or not aligned:
         m, n, k, warps = 64, 64, 64, 4
-    elif rows <= 128 or chip.shared_memory < _ROOMY or not aligned:
+    elif rows <= 128 or chip.shared_memory < _ROOMY:
         m, n, k, warps = 128, 64, 64, 4
     else:
         m, n, k, warps = 256, 64, 64, 8
