@@ -1,7 +1,6 @@
 // AVX-512 with VBMI and BF16. Every HiF8 value is exact in bfloat16, so products of codes run on
 // the bfloat16 dot product.
 #define LOWP_LANES 16
-#include "cpu/kernels/avx512_codec.h"
 #include "cpu/kernels/avx512_runs.h"
 #include "cpu/kernels/table.h"
 
@@ -111,10 +110,7 @@ constexpr Engine kBFloat16Engine = make_engine<BFloat16Math>();
 
 }  // namespace
 
-constexpr Kernels kAvx512Kernels = {{amax_line, encode_line_by_table, decode_line_by_table},
-                                    make_engine<Float32Math<8, 3>>(),
-                                    &kBFloat16Engine,
-                                    scale_panels,
-                                    finish};
+constexpr Kernels kAvx512Kernels = {kCodecByTables, make_engine<Float32Math<8, 3>>(),
+                                    &kBFloat16Engine, scale_panels, finish};
 
 }  // namespace lowp

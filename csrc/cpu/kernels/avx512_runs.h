@@ -1,7 +1,8 @@
 // Shortcuts for long runs under one scale, which pay for a small table made from that scale.
 #pragma once
 
-#include "cpu/kernels/avx512_codec.h"
+#include "cpu/kernels/avx512_decode.h"
+#include "cpu/kernels/avx512_encode.h"
 #include "cpu/kernels/codec_kernels.h"
 
 namespace lowp {
@@ -91,6 +92,8 @@ void decode_line_by_table(const char* codes, const Line& line, const float* scal
     });
   });
 }
+
+constexpr CodecKernels kCodecByTables = {amax_line, encode_line_by_table, decode_line_by_table};
 
 }  // namespace
 }  // namespace lowp

@@ -161,5 +161,7 @@ void decode_line(const char* codes, const Line& line, const float* scales, DType
   });
 }
 
+constexpr CodecKernels kCodec = {amax_line, encode_line, decode_line};
+
 }  // namespace
 }  // namespace lowp

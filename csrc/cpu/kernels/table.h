@@ -65,9 +65,8 @@ constexpr Engine make_engine() {
 }
 
 template <class Math>
-constexpr Kernels make_kernels() {
-  return {
-      {amax_line, encode_line, decode_line}, make_engine<Math>(), nullptr, scale_panels, finish};
+constexpr Kernels make_kernels(const CodecKernels& codec) {
+  return {codec, make_engine<Math>(), nullptr, scale_panels, finish};
 }
 
 }  // namespace

@@ -1,0 +1,69 @@
+// Codes to float32, 32 at a time.
+#pragma once
+
+#include "cpu/kernels/avx2_tables.h"
+
+namespace lowp {
+namespace {
+
+// Decoding, by a code's bits 6 to 3. Within such a family the bfloat16 patterns rise evenly with
+// the low three bits, once those that count an exponent downwards are flipped.
+constexpr int family_flip(int family) {
+  return family >= 8 && (family & 2) ? (family >= 12 ? 6 : 4) : 0;
+}
+constexpr int family_pattern(int family, int rank) {
+  return hif8::decode(family << 3 | (rank ^ family_flip(family))) >> 16;
+}
+constexpr int family_step(int family) {
+  return family_pattern(family, 2) - family_pattern(family, 1);
+}
+constexpr Table kFlip(family_flip);
+constexpr Table kStep(family_step);
+constexpr Table kFirstExponent([](int family) {
+  return ((family_pattern(family, 1) - family_step(family)) >> 7) - 127;
+});
+
+// Moves byte i of each word to where decode_arranged takes values[i] from.
+constexpr Table kFromQuads([](int at) { return at % 8 / 2 * 4 + at / 8 * 2 + at % 2; });
+constexpr Table kFromRuns([](int at) { return (at / 8 * 2 + at % 2) * 4 + at % 8 / 2; });
+
+LOWP_INLINE Shorts with_specials(Shorts patterns, Shorts codes) {
+  patterns = (codes & 0x7F) == hif8::kInf ? (codes & 0x80) << 8 | 0x7F80 : patterns;
+  return (codes & 0xFF) == hif8::kNan ? Shorts{} + 0x7FC0 : patterns;
+}
+
+LOWP_INLINE void decode_arranged(Bytes codes, Words (&values)[4]) {
+  const Bytes zero = {};
+  const Bytes family = Bytes(Shorts(codes) >> 3) & 15;
+  const Bytes rank = (codes & 7) ^ kFlip[family];
+  const Bytes step = kStep[family];
+  const Bytes exponent = codes == 0 ? zero - 127 : kFirstExponent[family];
+  const Bytes sign_and_bias = (codes & -128) | 0x3F;
+  const bool rare = _mm256_movemask_epi8(__m256i((codes == -128) | ((codes & 0x7F) == hif8::kInf)));
+  LOWP_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const auto pair = [&](Bytes low, Bytes high) LOWP_INLINE_LAMBDA {
+      return half ? _mm256_unpackhi_epi8(__m256i(low), __m256i(high))
+                  : _mm256_unpacklo_epi8(__m256i(low), __m256i(high));
+    };
+    // step * rank + 128 * exponent, plus the sign and bfloat16's bias of 0x3F80.
+    const __m256i unbiased = _mm256_maddubs_epi16(pair(step, zero + -128), pair(rank, exponent));
+    Shorts patterns = Shorts(_mm256_add_epi16(unbiased, pair(zero + -128, sign_and_bias)));
+    if (__builtin_expect(rare, 0)) patterns = with_specials(patterns, Shorts(pair(codes, zero)));
+    values[2 * half] = Words(patterns) << 16;
+    values[2 * half + 1] = Words(patterns) & 0xFFFF0000;
+  }
+}
+
+void decode_chunk(Words codes, Words (&values)[4]) {
+  const __m256i runs =
+      _mm256_permutevar8x32_epi32(__m256i(codes), __m256i(Ints{0, 2, 4, 6, 1, 3, 5, 7}));
+  decode_arranged(Bytes(_mm256_shuffle_epi8(runs, kFromRuns.vector())), values);
+}
+
+void decode_quads(Words codes, Words (&values)[4]) {
+  decode_arranged(Bytes(_mm256_shuffle_epi8(__m256i(codes), kFromQuads.vector())), values);
+}
+
+}  // namespace
+}  // namespace lowp
