@@ -68,21 +68,47 @@ LOWP_INLINE void store(void* target, Vector value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-// Partial loads and stores for instruction sets that have no byte masks.
+// Up to eight bytes, by loads that may overlap.
+LOWP_INLINE uint64_t load_eight(const char* source, int64_t bytes) {
+  if (bytes >= 8) return load<uint64_t>(source);
+  if (bytes <= 0) return 0;
+  const auto piece = [&](auto type, int64_t at) LOWP_INLINE_LAMBDA {
+    return uint64_t(load<decltype(type)>(source + at)) << 8 * at;
+  };
+  if (bytes >= 4) return piece(uint32_t(), 0) | piece(uint32_t(), bytes - 4);
+  return piece(uint8_t(), 0) | piece(uint8_t(), bytes / 2) | piece(uint8_t(), bytes - 1);
+}
+
+// Partial loads and stores for instruction sets that have no byte masks. The load stays in
+// registers, since reading a vector back from narrower stores stalls.
 template <class Vector>
 LOWP_INLINE Vector load_prefix(const char* source, int64_t bytes) {
   if (bytes >= int64_t(sizeof(Vector))) return load<Vector>(source);
-  char padded[sizeof(Vector)] = {};
-  for (int64_t i = 0; i < bytes; ++i) padded[i] = source[i];
-  return load<Vector>(padded);
+  const auto part = [&](int at) LOWP_INLINE_LAMBDA { return load_eight(source + at, bytes - at); };
+  typedef uint64_t One __attribute__((vector_size(8)));
+  typedef uint64_t Two __attribute__((vector_size(16)));
+  if constexpr (sizeof(Vector) == 8) {
+    return Vector(One{part(0)});
+  } else if constexpr (sizeof(Vector) == 16) {
+    return Vector(Two{part(0), part(8)});
+  } else {
+    typedef uint64_t Four __attribute__((vector_size(32)));
+    return Vector(Four{part(0), part(8), part(16), part(24)});
+  }
 }
 
 template <class Vector>
 LOWP_INLINE void store_prefix(char* target, Vector value, int64_t bytes) {
   if (bytes >= int64_t(sizeof(Vector))) return store(target, value);
-  char padded[sizeof(Vector)];
-  store(padded, value);
-  for (int64_t i = 0; i < bytes; ++i) target[i] = padded[i];
+  if (bytes <= 0) return;
+  char whole[sizeof(Vector)];
+  store(whole, value);
+  int64_t at = 0;
+  LOWP_UNROLL
+  for (int size = sizeof(Vector) / 2; size > 0; size /= 2) {
+    if (bytes & size) std::memcpy(target + at, whole + at, size);
+    at += bytes & size;
+  }
 }
 
 LOWP_INLINE Words splat(uint32_t value) { return Words{} + value; }
