@@ -1,6 +1,5 @@
 """HiFloat8 tensors and kernels for PyTorch. Importing this registers `torch.ops.lowp.*`."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from lowp_ops import _ops, nn  # noqa: F401
@@ -69,6 +68,11 @@ else:
 
     def __getattr__(name):
         """Loads `lowp_ops.distributed` on first use, since torch's DTensor is slow to import."""
-        if name == "distributed":
-            return importlib.import_module("lowp_ops.distributed")
-        raise AttributeError(f"module 'lowp_ops' has no attribute {name!r}")
+        if name != "distributed":
+            raise AttributeError(f"module 'lowp_ops' has no attribute {name!r}")
+        import lowp_ops.distributed
+
+        return lowp_ops.distributed
+
+
+del TYPE_CHECKING

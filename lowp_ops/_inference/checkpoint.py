@@ -98,7 +98,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         storages.add(storage)
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, FrozenLayer):
-            tensors |= {qualified(name, weight): marker() for weight in layer.weight_names}
+            tensors |= {qualified(name, weight): marker() for weight in layer._weight_names}
 
     metadata = {
         "format": description.FORMAT,

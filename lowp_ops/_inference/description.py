@@ -19,7 +19,7 @@ def qualified(*names: str) -> str:
 
 def plan_of(model: nn.Module) -> Plan:
     return {
-        name: {weight: frozen.settings for weight, frozen in layer.frozen_weights().items()}
+        name: {weight: frozen.settings for weight, frozen in layer._frozen_weights().items()}
         for name, layer in model.named_modules()
         if isinstance(layer, FrozenLayer)
     }

@@ -88,7 +88,7 @@ class _Freeze(ConversionOps):
                 freezing.install(
                     layer, freezing.empty_weights(model, {path: self.plan[path]})[path]
                 )
-            frozen, child = layer.frozen_weights()[weight], qualified(path, CHILD_PREFIX + weight)
+            frozen, child = layer._frozen_weights()[weight], qualified(path, CHILD_PREFIX + weight)
             frozen.float_type = floats.dtype  # some layers are kept in float32
             out[f"{child}.codes"], out[f"{child}.scale"] = frozen.quantize(out_by_in(layer, floats))
             kwargs["missing_keys"].discard(name)

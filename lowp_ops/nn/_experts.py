@@ -26,7 +26,7 @@ def is_switchable(module: nn.Module) -> bool:
     """Whether the module's forward looks its implementation up where ours is registered."""
     if "is_transposed" not in vars(module):  # which use_experts_implementation sets
         return False
-    cls: Any = getattr(module, "float_class", type(module))  # frozen experts have their own
+    cls: Any = getattr(module, "_float_class", type(module))  # frozen experts have their own
     cells = getattr(cls.forward, "__closure__", None) or ()
     return any(cell.cell_contents is ALL_EXPERTS_FUNCTIONS for cell in cells)
 

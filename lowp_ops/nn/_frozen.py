@@ -30,44 +30,44 @@ def is_marker(value: object) -> bool:
 
 
 class FrozenLayer(nn.Module):
-    """Comes before the layer's own class, `float_class`."""
+    """Comes before the layer's own class, `_float_class`."""
 
-    float_class: type[nn.Module]
-    weight_names: tuple[str, ...]
+    _float_class: type[nn.Module]
+    _weight_names: tuple[str, ...]
 
-    def frozen_weights(self) -> dict[str, FrozenWeight]:
-        return {name: getattr(self, CHILD_PREFIX + name) for name in self.weight_names}
+    def _frozen_weights(self) -> dict[str, FrozenWeight]:
+        return {name: getattr(self, CHILD_PREFIX + name) for name in self._weight_names}
 
     def _project(self, name: str, x: Tensor, bias: Tensor | None, groups: Groups | None) -> Tensor:
         children: Any = self._modules
         return children[CHILD_PREFIX + name](x, bias, groups)  # type: ignore[no-any-return]
 
     def _read(self, name: str) -> Tensor:
-        frozen, turn = self.frozen_weights()[name], functools.partial(out_by_in, self)
+        frozen, turn = self._frozen_weights()[name], functools.partial(out_by_in, self)
         if torch.compiler.is_compiling():
             return turn(frozen.dequantize())
         like = turn(frozen.codes)
         return ReadOnlyWeight(lambda: turn(frozen.dequantize()), like, frozen.float_type)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.weight_names:
+        if name not in self._weight_names:
             super().__setattr__(name, value)
         elif not is_marker(value):  # transformers assigns all that a checkpoint holds
             refuse_change()
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        state.update({prefix + name: marker() for name in self.weight_names})
+        state.update({prefix + name: marker() for name in self._weight_names})
         super()._save_to_state_dict(state, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors = rest[-1]
-        for key in (prefix + name for name in self.weight_names):
+        for key in (prefix + name for name in self._weight_names):
             if key in state and not is_marker(state.pop(key)):
                 errors.append(f"{key} is frozen, and takes no floats; load them before freezing")
         super()._load_from_state_dict(state, prefix, *rest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _new_frozen, (self.float_class, self.weight_names), self.__getstate__()
+        return _new_frozen, (self._float_class, self._weight_names), self.__getstate__()
 
     def extra_repr(self) -> str:
         return ""
@@ -122,7 +122,7 @@ def _frozen_class(cls: type, weight_names: tuple[str, ...]) -> type[FrozenLayer]
         return property(lambda layer: layer._read(name))
 
     members: dict[str, Any] = {name: reader(name) for name in weight_names}
-    members |= {"float_class": cls, "weight_names": weight_names, "__module__": __name__}
+    members |= {"_float_class": cls, "_weight_names": weight_names, "__module__": __name__}
     return type(f"Frozen{cls.__name__}", (kind_of(cls, weight_names), cls), members)
 
 

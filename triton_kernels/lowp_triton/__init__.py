@@ -1,6 +1,7 @@
 """HiFloat8 kernels in Triton. lowp_ops checks the arguments, allocates the results and calls these.
 
 Every function queues its kernels on the current device and stream, and reads no tensor on the host.
+The package is private to lowp_ops, and its names may change in any release.
 """
 
 import triton
