@@ -31,13 +31,6 @@ class Scratch {
   int64_t capacity_ = 0;
 };
 
-struct Strided {
-  const char* data;
-  DType dtype;
-  int64_t row_stride;
-  int64_t column_stride;
-};
-
 // The same matrix with contiguous rows: itself, or a copy that lasts until this thread's next call.
 Strided with_contiguous_rows(const Strided& matrix, int64_t rows, int64_t columns);
 

@@ -35,6 +35,18 @@ def test_codec_at_the_end_of_memory(native, dtype):
         assert_same_bits(x, oracle.dequantize(codes, scale, dtype))
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+def test_strided_input_at_the_end_of_memory(native, dtype):
+    shapes = [(3, 131), (131, 3), (70, 67), (530, 9)]
+    for (rows, columns), step in itertools.product(shapes, [0, 1, 2, 3, 7, 40]):
+        for strides in (columns * step + 1, step), (step, rows * step + 1):
+            span = (rows - 1) * strides[0] + (columns - 1) * strides[1] + 1
+            x = fenced(torch.randn(span).to(dtype)).as_strided((rows, columns), strides)
+            assert_same_bits(native.encode(x), oracle.encode(x.contiguous()))
+            codes = fenced(oracle.random_codes(span)).as_strided((rows, columns), strides)
+            assert_same_bits(native.dequantize(codes), oracle.dequantize(codes.contiguous()))
+
+
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT"])
 @pytest.mark.parametrize("a_type", [torch.uint8, *FLOATS])
 def test_matmul_at_the_end_of_memory(native, layout, a_type):

@@ -54,6 +54,13 @@ void transpose(Words (&rows)[kLanes]) {
   }
 }
 
+Words shuffle_bytes(Words bytes, Words order) {
+  const __m256i low = _mm256_permute4x64_epi64(__m256i(bytes), 0x44);
+  const __m256i high = _mm256_permute4x64_epi64(__m256i(bytes), 0xEE);
+  return Words(_mm256_blendv_epi8(_mm256_shuffle_epi8(low, __m256i(order)),
+                                  _mm256_shuffle_epi8(high, __m256i(order)), __m256i(order << 3)));
+}
+
 Floats add_pairs(Floats low, Floats high) {
   return Floats(_mm256_permute4x64_epi64(__m256i(_mm256_hadd_ps(low, high)), 0xD8));
 }

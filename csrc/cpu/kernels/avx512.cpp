@@ -71,6 +71,10 @@ void transpose(Words (&rows)[kLanes]) {
   }
 }
 
+Words shuffle_bytes(Words bytes, Words order) {
+  return Words(_mm512_permutexvar_epi8(__m512i(order), __m512i(bytes)));
+}
+
 Floats add_pairs(Floats low, Floats high) {
   const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   return _mm512_permutex2var_ps(low, __m512i(even), high) +

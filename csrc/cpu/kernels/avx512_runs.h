@@ -93,7 +93,8 @@ void decode_line_by_table(const char* codes, const Line& line, const float* scal
   });
 }
 
-constexpr CodecKernels kCodecByTables = {amax_line, encode_line_by_table, decode_line_by_table};
+constexpr CodecKernels kCodecByTables = {amax_line, encode_line_by_table, decode_line_by_table,
+                                         gather};
 
 }  // namespace
 }  // namespace lowp

@@ -1,7 +1,7 @@
 // amax, encode and decode over one contiguous line, a register of codes at a time.
 #pragma once
 
-#include "cpu/kernels/vectors.h"
+#include "cpu/kernels/gather_kernel.h"
 
 namespace lowp {
 namespace {
@@ -161,7 +161,7 @@ void decode_line(const char* codes, const Line& line, const float* scales, DType
   });
 }
 
-constexpr CodecKernels kCodec = {amax_line, encode_line, decode_line};
+constexpr CodecKernels kCodec = {amax_line, encode_line, decode_line, gather};
 
 }  // namespace
 }  // namespace lowp
