@@ -1,18 +1,9 @@
 """The README and the docs: their code runs, what they name exists, and they omit no public name."""
 
-import ast
-import contextlib
-import functools
-import importlib
-import inspect
-import io
 import re
 import shlex
 
 import pytest
-import torch
-
-from lowp_ops import _cli
 
 from probes import ROOT
 
@@ -21,13 +12,13 @@ PAGES = {
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 ON_SEVERAL_RANKS = {"docs/distributed.md"}  # tests/distributed runs its code
-PUBLIC_MODULES = [
-    "lowp_ops",
-    "lowp_ops.nn",
-    "lowp_ops.distributed",
-    "lowp_ops.integrations.transformers",
-]
+API = (ROOT / "tests/public_api.txt").read_text(encoding="utf-8")
+CALLED_BY_LIBRARIES = {
+    *("__call__", "forward", "extra_repr", "reset_parameters"),
+    *("from_dict", "on_optimizer_step", "on_train_begin", "state"),
+}
 SOURCE_FOLDERS = ("csrc", "examples", "lowp_ops", "perf", "tests", "triton_kernels")
+SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".asc")
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 each_page = pytest.mark.parametrize("page", PAGES)
@@ -49,20 +40,6 @@ def quoted(page):
 
 def read(*names):
     return "\n".join((ROOT / name).read_text(encoding="utf-8") for name in names)
-
-
-@functools.cache
-def source_files():
-    suffixes = {".py", ".pyi", ".h", ".cpp", ".asc"}
-    found = (path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*"))
-    return [path for path in found if path.suffix in suffixes]
-
-
-def usage(*command):
-    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as stop:
-        _cli.main([*command, "--help"])
-    assert stop.value.code == 0, command
-    return printed.getvalue()
 
 
 def flags_in(text):
@@ -106,7 +83,9 @@ def flags_taken_by(words):
     """None if the command is not one of this project's."""
     match words:
         case ["python", "-m", "lowp_ops", command, *_] | ["make", "demo" as command, *_]:
-            return flags_in(usage(command))
+            options = re.search(rf"^python -m lowp_ops {command}\n((  .*\n)*)", API, re.MULTILINE)
+            assert options, command
+            return flags_in(options[1])
         case ["make", "gpu", *_]:
             return flags_in(read("perf/gpu/run.py"))
         case ["make", target, *_] if target.startswith("bench"):
@@ -138,7 +117,8 @@ def test_files_and_variables_exist(page):
     text = "\n".join(quoted(page))
     for name in re.findall(rf"(?<![\w/.])(?:{'|'.join(SOURCE_FOLDERS)})/[\w./*]*(?!\S)", text):
         assert any(ROOT.glob(name)), name
-    files = [str(path) for path in (*source_files(), ROOT / "setup.py")]
+    found = (path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*"))
+    files = [str(path) for path in (*found, ROOT / "setup.py") if path.suffix in SOURCE_SUFFIXES]
     for name in re.findall(r"^[\w/]+\.(?:py|h|cpp|asc)$", text, re.MULTILINE):
         assert any(file.endswith(f"/{name}") for file in files), name
     code = read(*files, "CMakeLists.txt", "Makefile")
@@ -154,59 +134,26 @@ def test_the_layout_lists_every_part_of_the_package():
     assert set(listed) == {name for name in found if name.endswith((".py", "/"))}
 
 
-def as_documented(name, function):
-    """A call with every default, and no annotations or `self`."""
-    parameters = [
-        each.replace(annotation=each.empty)
-        for each in inspect.signature(function).parameters.values()
-        if each.name != "self"
-    ]
-    return name + str(inspect.Signature(parameters)).replace("'", '"')
-
-
 def public_spellings():
-    for module in map(importlib.import_module, PUBLIC_MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            is_called = callable(value) and not inspect.isabstract(value)
-            yield as_documented(name, value) if is_called else name
-            if inspect.isclass(value) and not name.endswith(("Config", "Callback")):
-                for key, method in vars(value).items():
-                    is_torchs = hasattr(torch.nn.Linear, key) and issubclass(value, torch.nn.Module)
-                    if inspect.isfunction(method) and key[0] != "_" and not is_torchs:
-                        yield as_documented(key, method)
+    """Each entry of the pinned listing, as the docs should write it."""
+    for line in API.splitlines():
+        if op := re.match(r"  lowp::(\w+)\((.*?)\) ->", line):
+            untyped = (each.split()[-1] for each in op[2].split(", "))
+            yield re.sub(r"\.,", ".0,", f"{op[1]}({', '.join(untyped)})")
+        elif entry := re.match(r" +(?:class |\.)?([\w-]+)(\(.*\))?( extends ABC)?", line):
+            name, arguments, is_abstract = entry.groups("")
+            if name not in CALLED_BY_LIBRARIES:
+                yield name + ("" if is_abstract else re.sub("self(, )?", "", arguments))
 
 
 def test_every_public_name_is_documented_with_its_signature():
-    text = "\n".join(line for page in PAGES for line in quoted(page))
-    spellings = public_spellings()
-    assert [each for each in spellings if not re.search(rf"\b{re.escape(each)}(?!\w)", text)] == []
+    ops = " ".join(blocks("docs/ops.md", "text")[0].split())
+    text = "\n".join([ops, *(line for page in PAGES for line in quoted(page))])
+    spellings = {each.replace("'", '"') for each in public_spellings()}
+    assert {"--steps", "LOWP_BACKEND", "revert(model)", "to(device)", "snr_db"} < spellings
+    found = {each for each in spellings if re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text)}
+    assert found == spellings
 
 
-def test_every_op_is_documented_with_its_arguments():
-    table = blocks("docs/ops.md", "text")[0]
-    calls = re.findall(r"^(\w+\(.*?\)) ->", table, re.DOTALL | re.MULTILINE)
-    documented = {}
-    for call in calls:
-        [function] = ast.parse(f"def {call}: ...").body
-        documented[function.name] = ast.unparse(function.args)
-    registered = torch._C._dispatch_get_all_op_names()
-    names = [each.removeprefix("lowp::") for each in registered if each.startswith("lowp::hif")]
-    assert sorted(documented) == sorted(names)
-    for name in names:
-        words = []
-        for each in getattr(torch.ops.lowp, name).default._schema.arguments:
-            words += ["*"] * (each.kwarg_only and "*" not in words)
-            words.append(each.name + f"={each.default_value!r}" * each.has_default_value())
-        assert documented[name] == ", ".join(words)
-
-
-def test_every_flag_and_variable_is_documented():
-    commands = re.search(r"\{(.+?)\}", usage())[1].split(",")
-    assert anchors("docs/cli.md") == {"command-line", *commands}
-    taken = flags_in("".join(map(usage, commands))) - {"--help"}
-    assert flags_in(PAGES["docs/cli.md"]) == taken
-
-    shipped = [path for path in source_files() if not path.is_relative_to(ROOT / "tests")]
-    variables = re.findall(r'(?:environ\.get|getenv)\("(LOWP_\w+)"', read(*shipped, "setup.py"))
-    assert set(variables) <= set(re.findall(r"LOWP_\w+", "".join(PAGES.values())))
+def test_the_command_line_page_has_no_other_flag():
+    assert flags_in(PAGES["docs/cli.md"]) == flags_in(API)
