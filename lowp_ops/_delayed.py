@@ -1,20 +1,23 @@
 """Delayed scaling: scales that come from earlier steps' largest magnitudes.
 
 Forward and backward only raise a running maximum, so running them again, as checkpointing does,
-changes nothing. The state is in buffers that are not persistent: they follow the model between
-devices, and stay out of its `state_dict`.
+changes nothing. Histories and scales are buffers that are not persistent: they follow the model
+between devices, and stay out of its `state_dict`. The running maximum is no buffer, or DDP would
+overwrite it with rank 0's before a forward pass.
 """
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from lowp_ops._amax import max_over_ranks, scale_for
 from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
+from lowp_ops._models import check_model
 from lowp_ops._preserve import preserve_fp32_parameters
 from lowp_ops._quantizer import HiFloat8Quantizer, matrix_block
 from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy
@@ -23,7 +26,7 @@ from lowp_ops._tensor import QuantizedTensor
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_BUFFERS = ("amax", "history", "scale")
+_STATE = ("amax", "history", "scale")
 _PATIENCE = 1000  # more calls than one step has, even with accumulation and recomputation
 _WRONG_ORDER = (
     "DelayedScaling: parallelize_module would take this recipe's state for part of the layer; "
@@ -71,14 +74,29 @@ class _DelayedQuantizer(nn.Module):
         super().__init__()
         self.recipe, self.current, self.steps = recipe, HiFloat8Quantizer(target), 0
         self._calls = 0
-        for name in _BUFFERS:
-            shape = (recipe.history, *stack, 1, 1) if name == "history" else (*stack, 1, 1)
-            zeros = torch.zeros(shape, dtype=torch.float32, device=device)
-            self.register_buffer(name, zeros, persistent=False)
+        self.amax = torch.zeros((*stack, 1, 1), dtype=torch.float32, device=device)
+        history = self.amax.new_zeros((recipe.history, *self.amax.shape))
+        self.register_buffer("history", history, persistent=False)
+        self.register_buffer("scale", torch.zeros_like(self.amax), persistent=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "amax" in self._buffers:  # as earlier pickles have it
+            vars(self)["amax"] = self._buffers.pop("amax")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        module: nn.Module = super()._apply(preserve_fp32_parameters(self, fn, _BUFFERS), recurse)
-        return module
+        super()._apply(preserve_fp32_parameters(self, fn, self._buffers), recurse)
+        self.follow_buffers()
+        return self
+
+    def follow_buffers(self) -> None:
+        """Takes the running maximum to the buffers, which FSDP2 moves without telling a module."""
+        if self.amax.device != self.scale.device:
+            with torch.inference_mode(False):
+                is_new = self.amax.is_meta
+                self.amax = (
+                    torch.zeros_like(self.scale) if is_new else self.amax.to(self.scale.device)
+                )
 
     def move_to(self, device: torch.device) -> None:
         """Loading with `assign=True` and offloading move a layer's weight, but not its state."""
@@ -119,6 +137,7 @@ class _DelayedQuantizer(nn.Module):
         )
 
     def _record(self, amax: Tensor) -> None:
+        self.follow_buffers()
         self.amax.clamp_min_(amax.nan_to_num(0.0, 0.0))
         if not torch.compiler.is_compiling() and self.steps == 0:
             self._calls += 1
@@ -163,14 +182,34 @@ class _DelayedStrategy(HiFloat8LinearStrategy, nn.Module):
 
 
 def _quantizers(owner: str, model: nn.Module) -> dict[str, _DelayedQuantizer]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{owner}: model must be a torch.nn.Module, got {type(model).__name__}")
-    return {
+    check_model(owner, model)
+    found = {
         # torch.compile and checkpoint_wrapper add these to the names of what they wrap.
         name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): module
         for name, module in model.named_modules()
         if isinstance(module, _DelayedQuantizer)
     }
+    for quantizer in found.values():
+        quantizer.follow_buffers()
+    return found
+
+
+@contextlib.contextmanager
+def not_recording(model: nn.Module) -> Iterator[None]:
+    """Puts the model's delayed quantizers, and nothing else, in eval mode."""
+    recording = [each for each in _quantizers("not_recording", model).values() if each.training]
+    try:
+        for quantizer in recording:
+            quantizer.eval()
+        yield
+    finally:
+        for quantizer in recording:
+            quantizer.train()
+
+
+def check_group(owner: str, group: object) -> None:
+    if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"{owner}: group must be a ProcessGroup or None, got {group!r}")
 
 
 def update_scales(model: nn.Module, *, group: "ProcessGroup | None" = None) -> None:
@@ -179,8 +218,7 @@ def update_scales(model: nn.Module, *, group: "ProcessGroup | None" = None) -> N
     With a process group, its ranks pool their maxima in one collective, and so keep the same state.
     """
     quantizers = _quantizers("update_scales", model).values()
-    if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
-        raise TypeError(f"update_scales: group must be a ProcessGroup or None, got {group!r}")
+    check_group("update_scales", group)
     if group is not None and quantizers:
         amaxes = [quantizer.amax for quantizer in quantizers]
         for amax, pooled in zip(amaxes, max_over_ranks(amaxes, group), strict=True):
@@ -193,7 +231,7 @@ def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A copy of the state of delayed scaling, which `state_dict` leaves out, as plain tensors."""
     state: dict[str, Tensor] = {}
     for name, quantizer in _quantizers("scaling_state_dict", model).items():
-        state |= {f"{name}.{key}": getattr(quantizer, key).clone() for key in _BUFFERS}
+        state |= {f"{name}.{key}": getattr(quantizer, key).clone() for key in _STATE}
         state[f"{name}.steps"] = torch.tensor(quantizer.steps, device="cpu")
     return state
 
@@ -232,6 +270,6 @@ def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
     for name, quantizer in quantizers.items():
         if quantizer.scale.is_meta:
             quantizer.move_to(state[f"{name}.scale"].device)
-        for key in _BUFFERS:
+        for key in _STATE:
             getattr(quantizer, key).copy_(state[f"{name}.{key}"].detach())
         quantizer.steps = int(state[f"{name}.steps"])

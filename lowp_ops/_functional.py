@@ -96,19 +96,13 @@ class _Linear(torch.autograd.Function):
             if isinstance(x, QuantizedTensor):  # likewise for dw
                 left, right = (dy, x) if layout == "NT" else (x, dy)
                 dw = multiply(strategy, left, right, groups, "TN", weight_dtype)
-            if needs_db and groups is None:
-                db = bias_grad(grad, bias_dtype)
-            elif needs_db:
-                db = _sum_by_group(grad, groups).to(bias_dtype)
+            if needs_db:
+                db = (
+                    bias_grad(grad, bias_dtype)
+                    if groups is None
+                    else groups.sum(grad).to(bias_dtype)
+                )
         return dx, dw, db, None, None
-
-
-def _sum_by_group(grad: Any, groups: Groups) -> Tensor:
-    if type(grad) is Tensor or not hasattr(grad, "device_mesh"):
-        return groups.sum(grad)
-    from lowp_ops.distributed._layers import sum_by_group
-
-    return sum_by_group(grad, groups)
 
 
 def _autocast_is_on(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Which rows belong to which group. Nothing here reads a group list on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,8 +28,20 @@ class Groups(NamedTuple):
 
     def sum(self, rows: Tensor) -> Tensor:
         """The float32 sum of each group's rows."""
+        if type(rows) is not Tensor and hasattr(rows, "device_mesh"):
+            return self._sum_of_dtensor(rows)
         sums = rows.new_zeros((self.entries.shape[0] + 1, rows.shape[1]), dtype=torch.float32)
         return sums.index_add(0, self._group_of_each(rows.shape[0]), rows.float())[:-1]
+
+    def _sum_of_dtensor(self, rows: Any) -> Tensor:
+        """Split columns stay split."""
+        from torch.distributed.tensor import DTensor, Replicate  # slow, but loaded by now
+
+        placements = [each if each.is_shard(1) else Replicate() for each in rows.placements]
+        entries = self.entries.full_tensor() if isinstance(self.entries, DTensor) else self.entries
+        sums = Groups(entries, self.kind).sum(rows.redistribute(placements=placements).to_local())
+        shape, stride = torch.Size([sums.shape[0], rows.shape[1]]), (rows.shape[1], 1)
+        return DTensor.from_local(sums, rows.device_mesh, placements, shape=shape, stride=stride)
 
     def _group_of_each(self, rows: int) -> Tensor:
         """Padding counts as one more group."""

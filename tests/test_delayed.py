@@ -23,7 +23,7 @@ from lowp_ops import (
 from lowp_ops.nn import HiFloat8GroupedLinear
 
 import oracle
-from oracle import assert_same_bits, assert_within_bound
+from oracle import assert_same, assert_same_bits, assert_within_bound
 from probes import ROOT, run_python
 
 QUICK = DelayedScaling(warmup=2, interval=3, history=4)
@@ -57,10 +57,6 @@ def train(model, steps, call=None):
     return copy.deepcopy(model.state_dict()) | scaling_state_dict(model)
 
 
-def assert_same_state(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def scale_for(amax, target=15.0):
     return oracle.quantize(torch.tensor([[amax]]), target)[1]
 
@@ -68,7 +64,7 @@ def scale_for(amax, target=15.0):
 def test_warm_up_is_tensorwise_and_what_follows_is_not():
     delayed, current = converted(), converted("tensorwise")
     train(delayed, range(2))
-    assert_same_state(delayed.state_dict(), train(current, range(2)))
+    assert_same(delayed.state_dict(), train(current, range(2)))
     assert not torch.equal(*(train(each, [2])["dense.weight"] for each in (delayed, current)))
 
 
@@ -122,7 +118,7 @@ def test_each_expert_has_a_scale_and_padding_is_not_recorded():
 def test_recomputation_changes_no_bit(reentrant, keep_weight):
     model = converted(keep_weight=keep_weight)
     actual = train(model, range(7), lambda x: checkpoint(model, x, use_reentrant=reentrant))
-    assert_same_state(actual, train(converted(), range(7)))
+    assert_same(actual, train(converted(), range(7)))
 
 
 def test_forgetting_to_update_warns():
@@ -139,7 +135,7 @@ def test_eval_records_nothing():
     train(model, range(3))
     before = scaling_state_dict(model)
     model.eval()(100 * torch.randn(7, 6)).sum().backward()
-    assert_same_state(scaling_state_dict(model), before)
+    assert_same(scaling_state_dict(model), before)
     convert(model, QUICK)  # in eval mode, as from_pretrained leaves a model
     model(torch.randn(7, 6))
     assert not any(tensor.any() for tensor in scaling_state_dict(model).values())
@@ -187,7 +183,7 @@ def test_a_run_resumed_in_a_fresh_process_between_updates(tmp_path):
     forgetful = converted()
     forgetful.load_state_dict(model.state_dict())
     expected = train(model, range(3, 9))
-    assert_same_state(torch.load(tmp_path / "result"), expected)
+    assert_same(torch.load(tmp_path / "result"), expected)
     assert not torch.equal(train(forgetful, range(3, 9))["dense.weight"], expected["dense.weight"])
 
 
@@ -198,7 +194,7 @@ def test_the_state_is_a_plain_copy_outside_state_dict():
     state, file = scaling_state_dict(model), io.BytesIO()
     torch.save(state, file)
     train(model, range(3))
-    assert_same_state(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
+    assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
     assert scaling_state_dict(torch.compile(model)).keys() == state.keys()
     assert sorted(state)[:4] == [
         f"dense.strategy.grad_output_quantizer.{key}"
@@ -212,10 +208,38 @@ def test_copies_and_casts_keep_the_state():
     before = scaling_state_dict(model)
     copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     for cast in (nn.Module.half, nn.Module.bfloat16, nn.Module.double):
-        assert_same_state(scaling_state_dict(cast(copy.deepcopy(model))), before)
+        assert_same(scaling_state_dict(cast(copy.deepcopy(model))), before)
     expected = train(model, range(3, 7))
     for duplicate in copies:
-        assert_same_state(train(duplicate, range(3, 7)), expected)
+        assert_same(train(duplicate, range(3, 7)), expected)
+
+
+def test_a_pickle_whose_maxima_are_buffers_still_trains():
+    model = converted()
+    model(torch.randn(7, 6))
+    earlier = copy.deepcopy(model)
+    for module in earlier.modules():
+        if "amax" in vars(module):
+            module.register_buffer("amax", vars(module).pop("amax"), persistent=False)
+    loaded = pickle.loads(pickle.dumps(earlier))
+    assert dict(loaded.named_buffers()).keys() == dict(model.named_buffers()).keys()
+    assert_same(train(loaded, range(3)), train(model, range(3)))
+
+
+def test_the_maxima_follow_buffers_that_were_moved_one_by_one():
+    """As FSDP2 moves them."""
+    with torch.device("meta"):
+        model = converted()
+    model.load_state_dict(converted().state_dict(), assign=True)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    assert_same(train(model, range(3)), train(converted(), range(3)))
+
+
+def test_exporting_in_training_mode():
+    layer, x = converted().dense, torch.randn(7, 6)
+    assert_same_bits(torch.export.export(layer, (x,)).module()(x), layer(x))
 
 
 @pytest.mark.parametrize("assign", [True, False])
@@ -232,7 +256,7 @@ def test_converting_on_the_meta_device(assign, resume):
         load_scaling_state_dict(model, scaling_state_dict(source))
     with torch.inference_mode():
         model.eval()(torch.randn(7, 6))
-    assert_same_state(train(model.train(), range(4)), train(source, range(4)))
+    assert_same(train(model.train(), range(4)), train(source, range(4)))
 
 
 @pytest.mark.parametrize(
@@ -252,7 +276,7 @@ def test_compiled_code_has_the_same_bits_and_compiles_once(backend, keep_weight)
     model, counter = without_biases(), CompileCounterWithBackend(backend)
     with torch.compiler.config.patch(force_disable_caches=True):
         actual = train(model, range(7), torch.compile(run, fullgraph=True, backend=counter))
-    assert_same_state(actual, train(without_biases(), range(7)))
+    assert_same(actual, train(without_biases(), range(7)))
     assert counter.frame_count == 1
 
 

@@ -19,7 +19,7 @@ from lowp_ops import (
 from lowp_ops.nn import HiFloat8GroupedLinear, HiFloat8Linear
 
 from models import causal_lm, token_batch
-from oracle import fake_quantize
+from oracle import assert_same, fake_quantize
 from probes import OpCalls
 from recipes import GRANULARITIES, strategy_of
 
@@ -117,7 +117,7 @@ def test_a_whole_model_is_covered_and_left_as_it_was(recipe, checkpointing):
     before, printed, parameters = snapshot(), repr(model), list(model.parameters())
     with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16):
         diagnosis = diagnose(model, batch)
-    torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
+    assert_same(snapshot(), before)
     assert (repr(model), fired) == (printed, [])
     assert list(map(id, model.parameters())) == list(map(id, parameters))
 
@@ -135,7 +135,7 @@ def test_other_state_is_left_alone_even_after_an_error():
     diagnose(model, x, lambda y: head(y).sum())
     with pytest.raises(ZeroDivisionError):
         diagnose(model, x, lambda y: 1 // 0)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_same(model.state_dict(), before)
     assert (x.grad, head.weight.grad, type(model[0])) == (None, None, nn.Linear)
 
 

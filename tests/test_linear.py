@@ -7,7 +7,15 @@ import lowp_ops
 from lowp_ops import HiFloat8LinearStrategy, LinearStrategy, QuantizedTensor, linear
 from lowp_ops.nn import HiFloat8Linear
 
-from oracle import FLOATS, assert_same_bits, assert_within_bound, exact, fake_quantize, quantize
+from oracle import (
+    FLOATS,
+    assert_same,
+    assert_same_bits,
+    assert_within_bound,
+    exact,
+    fake_quantize,
+    quantize,
+)
 from probes import OpCalls
 from recipes import GRANULARITIES, factors, leaves, strategy_of
 
@@ -199,7 +207,7 @@ def test_the_module_is_an_nn_linear():
     torch.manual_seed(1)
     layer = HiFloat8Linear(15, 33, dtype=torch.bfloat16)
     assert isinstance(layer, torch.nn.Linear)
-    torch.testing.assert_close(layer.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_same(layer.state_dict(), plain.state_dict())
     x = torch.randn(2, 15).bfloat16()
     assert_same_bits(layer(input=x), linear(x, plain.weight, plain.bias))
     assert "gradient: tensor to 224" in repr(layer)

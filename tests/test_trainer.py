@@ -12,6 +12,7 @@ from lowp_ops import DelayedScaling, convert, scaling_state_dict
 from lowp_ops.integrations.transformers import DelayedScalingCallback
 
 from models import causal_lm, token_batch
+from oracle import assert_same
 from probes import ROOT, OpCalls, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -60,10 +61,6 @@ def trainer_for(folder, family="Mixtral", recipe=DELAYED, lora=None, weights=Non
 
 def everything(trainer):
     return trainer.model.state_dict() | scaling_state_dict(trainer.model)
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -171,6 +168,20 @@ def test_a_checkpoint_that_does_not_fit(finished, tmp_path, change, recipe, word
 
     with pytest.raises(ValueError, match=words):
         trainer_for(tmp_path, recipe=recipe).train(edited(finished[0], tmp_path / "edited", edit))
+
+
+def test_a_group_is_checked_and_never_lost_silently(finished, tmp_path):
+    with pytest.raises(TypeError, match="group must be a ProcessGroup or None, got 2"):
+        DelayedScalingCallback(group=2)
+    with_group = DelayedScalingCallback(group=torch.distributed.ProcessGroup(0, 1)).state()
+    saved = edited(
+        finished[0],
+        tmp_path / "grouped",
+        lambda callbacks: callbacks["DelayedScalingCallback"].update(with_group),
+    )
+    trainer = trainer_for(tmp_path, restore_callback_states_from_checkpoint=True)
+    with pytest.raises(ValueError, match="rebuilt the callback without its group"):
+        trainer.train(saved)
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "direct", "delayed"])

@@ -18,7 +18,7 @@ try:
     import triton
 except ImportError as error:
     raise BackendUnavailableError(
-        f"Triton does not import ({error}). Install it with pip install 'lowp-ops[gpu]'"
+        f"Triton does not import ({error}). Install lowp-ops with its 'gpu' extra"
     ) from error
 
 if [int(part) for part in re.findall(r"\d+", triton.__version__)[:2]] < [3, 6]:

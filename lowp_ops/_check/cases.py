@@ -16,7 +16,16 @@ from lowp_ops._check.compare import (
     same_values,
     within_bound,
 )
-from lowp_ops._format import NAN_CODE
+from lowp_ops._check.inputs import (
+    codes_of,
+    far_apart,
+    hardest_divisions,
+    nudged,
+    patterns,
+    ties,
+    uneven,
+)
+from lowp_ops._format import INPUT_WEIGHT_FORMAT_MAX, NAN_CODE
 
 
 class Case(NamedTuple):
@@ -24,27 +33,6 @@ class Case(NamedTuple):
     name: str
     verify: Callable[[Subject], None]  # raises MismatchError
     large: bool = False  # too slow for an interpreter or a model
-
-
-def _uneven(*shape: int, dtype: torch.dtype = bfloat16) -> Tensor:
-    return (torch.randn(shape) * torch.exp2(12 * torch.rand(shape) - 6)).to(dtype)
-
-
-def _patterns(dtype: torch.dtype) -> Tensor:
-    """Every 16-bit float, or both ends of each run of float32 values that share a code."""
-    if dtype != float32:
-        return torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
-    starts = torch.arange(-(1 << 12), 1 << 12, dtype=torch.int32) << 19
-    return torch.cat([starts, starts + 1, starts + (1 << 19) - 1]).view(float32)
-
-
-def _codes_of(values: Tensor) -> Tensor:
-    return REFERENCE.call("encode", {"x": values})[0]
-
-
-def _far_apart(matrix: Tensor) -> Tensor:
-    """The third row starts more than 2^31 elements in."""
-    return torch.empty_strided(matrix.shape, (2**30 + 16, 1), dtype=matrix.dtype).copy_(matrix)
 
 
 def _bits(op: str, name: str, make: Callable[[], Arguments], large: bool = False) -> Case:
@@ -55,7 +43,7 @@ def _encode_cases() -> Iterator[Case]:
     def verify(dtype: torch.dtype, rounding: str, subject: Subject) -> None:
         scales = [torch.tensor(scale) for scale in (1, 0.37, 2.0**-126, 3e38, 1e-41)]
         for scale in [None, *scales] if rounding == "nearest" else scales:
-            arguments = {"x": _patterns(dtype), "rounding": rounding}
+            arguments = {"x": patterns(dtype), "rounding": rounding}
             arguments["scale"] = None if scale is None else scale.float()
             for saturate in (True, False):
                 same_bits(subject, "encode", arguments | {"saturate": saturate})
@@ -67,8 +55,42 @@ def _encode_cases() -> Iterator[Case]:
     yield _bits(
         "encode",
         "blocks of 8 x 32, transposed",
-        lambda: {"x": _uneven(96, 72).t(), "scale": 0.1 + torch.rand(9, 3)},
+        lambda: {"x": uneven(96, 72).t(), "scale": 0.1 + torch.rand(9, 3)},
     )
+
+
+def _division_cases() -> Iterator[Case]:
+    """An accelerator's quick division may be one float off, which here gives another code."""
+
+    def any_scale() -> Arguments:
+        scale = torch.randint(1, 0x7F800000, (512, 1), dtype=torch.int32).view(float32)
+        return {"x": nudged(ties(512, 128) * scale), "scale": scale}
+
+    def narrow() -> Arguments:
+        x = uneven(128, 128)
+        return {"x": x, "scale": nudged(x.abs() / ties(128, 128))}
+
+    def hardest() -> Arguments:
+        pairs = torch.cat([hardest_divisions() * 2.0**octaves for octaves in (0, -100, 100)])
+        return {
+            "x": pairs[:, 0].contiguous(),
+            "scale": pairs[:, 1].contiguous(),
+            "rounding": "hybrid",
+        }
+
+    def own_scale(subject: Subject) -> None:
+        amax = torch.ldexp(1 + torch.rand(277, 1), torch.arange(-149, 128)[:, None])
+        scale = REFERENCE.call("quantize", {"x": amax, "block": [1, -1]})[1]
+        near = nudged(ties(277, 255, below=INPUT_WEIGHT_FORMAT_MAX) * scale)
+        x = torch.cat([amax, -near.minimum(amax)], 1)
+        same_bits(subject, "quantize", {"x": x, "block": [1, -1]})
+        for row in x[::23]:
+            same_bits(subject, "quantize", {"x": row.view(16, 16)})
+
+    yield _bits("encode", "quotients beside a tie, float32", any_scale)
+    yield _bits("encode", "quotients beside a tie, bfloat16", narrow)
+    yield _bits("encode", "quotients beside a hybrid threshold", hardest)
+    yield Case("quantize", "quotients beside a tie", own_scale)
 
 
 def _dequantize_cases() -> Iterator[Case]:
@@ -83,29 +105,29 @@ def _dequantize_cases() -> Iterator[Case]:
     yield _bits(
         "dequantize",
         "odd length and offset",
-        lambda: {"codes": _codes_of(_uneven(9002))[1:], "scale": torch.tensor(0.3)},
+        lambda: {"codes": codes_of(uneven(9002))[1:], "scale": torch.tensor(0.3)},
     )
     yield _bits(
         "dequantize",
         "offsets past 2^31",
-        lambda: {"codes": _far_apart(_codes_of(_uneven(3, 256)))},
+        lambda: {"codes": far_apart(codes_of(uneven(3, 256)))},
         large=True,
     )
 
 
 def _quantize_cases() -> Iterator[Case]:
     def padded(block: list[int] | None) -> Arguments:
-        x = _uneven(75, 320)
+        x = uneven(75, 320)
         x[41:] = math.nan
         return {"x": x, "block": block, "valid_rows": torch.tensor([41])}
 
     def special() -> Arguments:
-        x = _uneven(40, 128, dtype=float32) * torch.logspace(-44, 35, 40)[:, None]
+        x = uneven(40, 128, dtype=float32) * torch.logspace(-44, 35, 40)[:, None]
         x[7], x[8, 0], x[9, -1], x[10, 5] = 0, math.nan, math.inf, -math.inf
         return {"x": x, "block": [1, -1]}
 
     def plain(shape: tuple[int, ...], block: list[int] | None, **more: Any) -> Arguments:
-        return {"x": _uneven(*shape, dtype=more.pop("dtype", bfloat16)), "block": block, **more}
+        return {"x": uneven(*shape, dtype=more.pop("dtype", bfloat16)), "block": block, **more}
 
     of = functools.partial
     cases: dict[str, Callable[[], Arguments]] = {
@@ -138,8 +160,8 @@ def _operands(
         return torch.randint(-3, 4, shape).float() if exact else 4 * torch.randn(shape)
 
     a_type = shapes.pop("a_type", None)
-    a = _codes_of(values(a_shape)) if a_type is None else values(a_shape).to(a_type)
-    arguments = {"a": a, "b": _codes_of(values(b_shape)), **shapes}
+    a = codes_of(values(a_shape)) if a_type is None else values(a_shape).to(a_type)
+    arguments = {"a": a, "b": codes_of(values(b_shape)), **shapes}
     for name in sorted(shapes.keys() & {"a_scale", "b_scale"}):
         exponents = 2 * torch.rand(shapes[name]) - 1
         arguments[name] = torch.exp2(exponents.round() if exact else 3 * exponents)
@@ -239,5 +261,5 @@ def _grouped_cases(subject: Subject) -> Iterator[Case]:
 
 
 def conformance_cases(subject: Subject) -> list[Case]:
-    codec = (*_encode_cases(), *_dequantize_cases(), *_quantize_cases())
+    codec = (*_encode_cases(), *_division_cases(), *_quantize_cases(), *_dequantize_cases())
     return [*codec, *_matmul_cases(), *_grouped_cases(subject)]

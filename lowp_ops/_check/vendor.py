@@ -12,6 +12,7 @@ from torch import Tensor
 from lowp_ops._backends import use_backend
 from lowp_ops._check.cases import Case
 from lowp_ops._check.compare import REFERENCE, Subject, expect_same_bits
+from lowp_ops._check.inputs import integer_codes, powers_of_two
 
 _LOWP = torch.ops.lowp
 _TARGET = 15.0
@@ -30,13 +31,11 @@ def _torch_npu() -> ModuleType:
 
 
 def _codes(device: torch.device, *shape: int) -> Tensor:
-    """Small integers, whose sums are exact in any order."""
-    [codes] = REFERENCE.call("encode", {"x": torch.arange(-3.0, 4.0)})
-    return codes[torch.randint(len(codes), shape)].to(device)
+    return integer_codes(*shape).to(device)
 
 
 def _scales(device: torch.device, *shape: int) -> Tensor:
-    return torch.exp2(torch.randint(-2, 3, shape).float()).to(device)
+    return powers_of_two(*shape).to(device)
 
 
 def dynamic_quant(x: Tensor, mode: str) -> Pair:

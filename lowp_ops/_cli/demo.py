@@ -15,7 +15,8 @@ from lowp_ops._cli.errors import CommandError
 from lowp_ops._cli.info import cpu_backend
 from lowp_ops._cli.text import builtin_text, read_text
 from lowp_ops._cli.training import Run, draw_batches, train
-from lowp_ops._convert import RECIPES, convert
+from lowp_ops._convert import convert
+from lowp_ops._convert.recipes import RECIPES
 
 _SECONDS = 80  # torch's bf16 is very slow on processors without bf16 instructions
 _DEFAULT_PLOT = Path("lowp_demo.png")
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--text", metavar="FILE", type=Path, help="train on this file instead of Python's help text"
     )
-    add("--recipe", choices=RECIPES, default=RECIPES[0], help="default: %(default)s")
+    add("--recipe", choices=RECIPES, default="tensorwise", help="default: %(default)s")
     add(
         "--steps",
         type=_integer(1, 10**6),

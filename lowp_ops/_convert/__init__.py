@@ -2,35 +2,21 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch import nn
 
 from lowp_ops._convert import layers
+from lowp_ops._convert.recipes import RECIPES, Recipe
 from lowp_ops._convert.report import ConversionReport
-from lowp_ops._convert.selection import DENSE_ONLY_ERRORS, Filter, select_layers, skip_reason
+from lowp_ops._convert.selection import DENSE_ONLY_ERRORS, select_layers, skip_reason
 from lowp_ops._delayed import DelayedScaling
-from lowp_ops._format import GRADIENT_FORMAT_MAX, INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._hooks import groups_obstacle
+from lowp_ops._models import Filter, check_model
 from lowp_ops._ops.checks import Checks
-from lowp_ops._quantizer import HiFloat8Quantizer
-from lowp_ops._strategy import HiFloat8LinearStrategy, LinearStrategy, check_keep_weight
+from lowp_ops._strategy import LinearStrategy, check_keep_weight
 from lowp_ops.nn import HiFloat8GroupedLinear
 from lowp_ops.nn._frozen import FrozenLayer
-
-Recipe = Callable[[str, nn.Module], LinearStrategy]
-
-_GRANULARITIES = {"tensorwise": "tensor", "rowwise": "row", "direct": "none"}
-RECIPES = (*_GRANULARITIES, "delayed")
-
-
-def _named_recipe(recipe: str) -> Recipe:
-    Checks("convert").choice("recipe", recipe, RECIPES)
-    if recipe == "delayed":
-        return DelayedScaling()
-    forward = HiFloat8Quantizer(INPUT_WEIGHT_FORMAT_MAX, _GRANULARITIES[recipe])
-    gradient = HiFloat8Quantizer(GRADIENT_FORMAT_MAX, _GRANULARITIES[recipe])
-    return lambda name, module: HiFloat8LinearStrategy(forward, forward, gradient)
 
 
 def _strategy_for(
@@ -62,11 +48,6 @@ def _strategies_for(
     return next(filter(None, obstacles), None) or strategies
 
 
-def check_model(owner: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{owner}: model must be a torch.nn.Module, got {type(model).__name__}")
-
-
 def convert(
     model: nn.Module,
     recipe: str | Recipe = "tensorwise",
@@ -85,7 +66,8 @@ def convert(
     check_model("convert", model)
     check_keep_weight("convert", keep_weight)
     if isinstance(recipe, str):
-        recipe = _named_recipe(recipe)
+        Checks("convert").choice("recipe", recipe, RECIPES)
+        recipe = RECIPES[recipe]
     elif not callable(recipe) or recipe is DelayedScaling:  # type: ignore[comparison-overlap]
         raise TypeError(
             f"convert: recipe must be a name or a function (name, module) -> strategy, "

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,9 +18,7 @@ from lowp_ops._convert.layers import (
     runs_in_hif8,
     strategy_attributes,
 )
-
-Filter = Callable[[str, nn.Module], bool]
-
+from lowp_ops._models import Filter, check_filter
 
 # What a filter or recipe that was written for dense layers raises on experts.
 DENSE_ONLY_ERRORS = (AttributeError, LookupError)
@@ -125,10 +123,7 @@ def select_layers(
     model: nn.Module, filter: Filter | None, include: Iterable[str], owner: str
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """The layers to convert and the reasons for the rest. A shared layer goes by its first name."""
-    if filter is not None and not callable(filter):
-        raise TypeError(
-            f"{owner}: filter must be a function (name, module) -> bool, got {filter!r}"
-        )
+    check_filter(owner, filter)
     aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         aliases[module].append(name)

@@ -14,7 +14,7 @@ from lowp_ops._diagnose.measure import Watched
 from lowp_ops._diagnose.report import Diagnosis, row_of, worst_first
 from lowp_ops._diagnose.sandbox import backward, sandbox
 from lowp_ops._functional import DEFAULT_STRATEGY
-from lowp_ops.nn._linear import is_sharded
+from lowp_ops._models import arguments_of, check_model, is_sharded
 
 _STAND_IN_LOSS = (
     "The model returned no loss and there is no loss_fn, so the gradients are those of the "
@@ -22,9 +22,8 @@ _STAND_IN_LOSS = (
 )
 
 
-def _check(model: object, loss_fn: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"diagnose: model must be a torch.nn.Module, got {type(model).__name__}")
+def _check(model: nn.Module, loss_fn: object) -> None:
+    check_model("diagnose", model)
     if loss_fn is not None and not callable(loss_fn):
         raise TypeError(f"diagnose: loss_fn must be a function of the output, got {loss_fn!r}")
     for module in model.modules():
@@ -73,22 +72,6 @@ def _watching(model: nn.Module, notes: list[str]) -> Iterator[dict[str, Watched]
         yield watched
 
 
-def _call(model: nn.Module, batch: Any) -> Any:
-    def detached(inputs: Any) -> Any:
-        return _pytree.tree_map_only(Tensor, Tensor.detach, inputs)
-
-    if isinstance(batch, Mapping):
-        return model(**detached(dict(batch)))
-    if isinstance(batch, Tensor):
-        batch = (batch,)
-    if not isinstance(batch, tuple | list):
-        raise TypeError(
-            f"diagnose: batch must be a tensor, or a tuple or dict of the model's inputs, got "
-            f"{type(batch).__name__}"
-        )
-    return model(*detached(batch))
-
-
 def _default_loss(output: Any, notes: list[str]) -> Any:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is not None:
@@ -112,9 +95,11 @@ def diagnose(
     as a table, worst first, and has `rows` and `plot()`.
     """
     _check(model, loss_fn)
+    inputs = arguments_of("diagnose", batch)
+    args, kwargs = _pytree.tree_map_only(Tensor, Tensor.detach, inputs)
     notes: list[str] = []
     with sandbox(model), _watching(model, notes) as watched:
-        output = _call(model, batch)
+        output = model(*args, **kwargs)
         loss = _default_loss(output, notes) if loss_fn is None else loss_fn(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             got = repr(loss) if not isinstance(loss, Tensor) or loss.numel() == 1 else loss.shape

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowp_ops._delayed import not_recording
+
 
 def _drop_gradient(leaf: Tensor) -> None:
     leaf.grad = None
@@ -34,6 +36,7 @@ def sandbox(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(not_recording(model))
         device_type = next((device.type for device in devices), "cpu")
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=device_type))
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and it is slow to load

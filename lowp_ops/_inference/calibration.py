@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lowp_ops._backends.groups import group_ends
-from lowp_ops._convert import check_model, layers
+from lowp_ops._convert import layers
 from lowp_ops._convert.selection import select_layers
 from lowp_ops._format import INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._groups import Groups
 from lowp_ops._inference.tensors import absmax_scale
+from lowp_ops._models import arguments_of, check_model
 from lowp_ops._ops.checks import Checks
 from lowp_ops.nn._frozen import kind_of, out_by_in
 from lowp_ops.nn._frozen_weight import product
@@ -146,19 +147,6 @@ def _observed(model: nn.Module, observers: Mapping[str, Mapping[str, _Absmax]]) 
             module.training = training
 
 
-def _run(model: nn.Module, batch: Any) -> None:
-    if isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        model(*batch)
-    elif isinstance(batch, Tensor):
-        model(batch)
-    else:
-        raise TypeError(
-            f"calibrate: a batch must be a tensor, tuple or dict, got {type(batch).__name__}"
-        )
-
-
 def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "absmax") -> None:
     """Finds the input scales that `freeze(activations="static")` needs.
 
@@ -191,7 +179,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "absmax
     count = 0
     with _observed(model, observers), torch.no_grad():
         for batch in tqdm(batches, desc="Calibrating", unit="batch"):
-            _run(model, batch)
+            args, kwargs = arguments_of("calibrate", batch)
+            model(*args, **kwargs)
             count += 1
     if count == 0:
         raise ValueError("calibrate: batches is empty")

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lowp_ops._convert import check_model
 from lowp_ops._inference import description, freezing
 from lowp_ops._inference.description import Plan, qualified
+from lowp_ops._inference.pretrained import record_in_config
+from lowp_ops._models import check_model
 from lowp_ops.nn._frozen import CHILD_PREFIX, FrozenLayer, marker
 from lowp_ops.nn._frozen_weight import FrozenWeight
 
@@ -242,4 +243,4 @@ def load(
             slot.tensor.detach().copy_(value)
     for name, entries in weights.items():
         freezing.install(model.get_submodule(name), entries)
-    freezing.record_in_config(model)
+    record_in_config(model)

@@ -1,6 +1,5 @@
 """Replacing a model's weights by their codes."""
 
-import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowp_ops._convert import check_model, layers
+from lowp_ops._convert import layers
 from lowp_ops._convert.report import ConversionReport
-from lowp_ops._convert.selection import Filter, is_pretrained_model, select_layers
-from lowp_ops._inference import description
+from lowp_ops._convert.selection import select_layers
 from lowp_ops._inference.calibration import RESULTS, Calibration
-from lowp_ops._inference.description import Plan, qualified
+from lowp_ops._inference.description import Plan
+from lowp_ops._inference.pretrained import record_in_config
 from lowp_ops._inference.tensors import check_group_size
+from lowp_ops._models import Filter, check_model, is_sharded
 from lowp_ops._ops.checks import Checks
 from lowp_ops.nn import _frozen
 from lowp_ops.nn._frozen import out_by_in
 from lowp_ops.nn._frozen_weight import ACTIVATIONS, FrozenWeight, Settings
-from lowp_ops.nn._linear import is_sharded
 
 
 def checked_settings(owner: str, activations: str | None, group_size: int | None) -> Settings:
@@ -119,31 +118,6 @@ def install(layer: nn.Module, weights: Mapping[str, FrozenWeight]) -> None:
     layers.drop_strategies(layer)
     vars(layer).pop(RESULTS, None)
     _frozen.install(layer, weights)
-
-
-def untie(pretrained: Any, plan: Plan) -> None:
-    """A frozen head has codes of its own, which transformers must not tie to the embedding."""
-    frozen = {qualified(name, weight) for name, weights in plan.items() for weight in weights}
-    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
-        if isinstance(ties := getattr(pretrained, attribute, None), dict):
-            kept = {key: source for key, source in ties.items() if frozen.isdisjoint((key, source))}
-            setattr(pretrained, attribute, kept)
-
-
-def record_in_config(model: nn.Module) -> None:
-    """Lets `save_pretrained` write what `from_pretrained` needs in order to load the codes."""
-    # The outermost will do: the models inside it are saved with its config.
-    pretrained: Any = next(filter(is_pretrained_model, model.modules()), None)
-    if pretrained is None or not (plan := description.plan_of(pretrained)):
-        return
-    # Saving would undo how the checkpoint's weights were merged, which codes cannot follow.
-    pretrained._weight_conversions = []
-    untie(pretrained, plan)
-    shared, own = pretrained.config, copy.copy(pretrained.config)  # a float model may use it too
-    own.quantization_config = description.as_config(plan)
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = own
 
 
 def _calibrations(model: nn.Module, plan: Plan) -> dict[tuple[str, str], Calibration]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from lowp_ops._backends import backend_for
 from lowp_ops._backends.groups import COUNTS, ENDS, group_ends
 from lowp_ops._backends.interface import Operands
+from lowp_ops._groups import Groups
 from lowp_ops._ops.checks import CODES, CODES_OR_FLOATS, Checks
 from lowp_ops._ops.library import kernel_scale, register
 from lowp_ops._ops.matmul import input_grad_layout
@@ -104,14 +105,6 @@ def _kernel(
     return out
 
 
-def _sum_by_group(grad: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
-    ends = group_list.cumsum(0) if group_list_type == COUNTS else group_list.long().contiguous()
-    rows = torch.arange(grad.shape[0], device=grad.device)
-    # Padding rows go to one more group, which is dropped.
-    sums = grad.new_zeros((ends.shape[0] + 1, grad.shape[1]), dtype=torch.float32)
-    return sums.index_add(0, torch.searchsorted(ends, rows, right=True), grad.float())[:-1]
-
-
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, group_list, _, b_scale, ctx.layout, ctx.group_list_type, _, bias = inputs
     ctx.a_dtype = a.dtype if a.requires_grad else None
@@ -128,7 +121,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             grad, b, group_list, None, b_scale, layout, ctx.group_list_type, ctx.a_dtype
         )
     if ctx.bias_dtype is not None:
-        grad_bias = _sum_by_group(grad, group_list, ctx.group_list_type).to(ctx.bias_dtype)
+        grad_bias = Groups(group_list, ctx.group_list_type).sum(grad).to(ctx.bias_dtype)
     return grad_a, None, None, None, None, None, None, None, grad_bias
 
 

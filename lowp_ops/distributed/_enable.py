@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from lowp_ops._convert import layers
 from lowp_ops._convert.report import ConversionReport
-from lowp_ops._convert.selection import Filter
 from lowp_ops._functional import DEFAULT_STRATEGY
+from lowp_ops._models import Filter, check_filter, check_model, is_sharded
 from lowp_ops._quantizer import HiFloat8Quantizer
 from lowp_ops._strategy import HiFloat8LinearStrategy
 from lowp_ops.distributed._scales import GatherScales, Weight
 from lowp_ops.distributed._shard import is_marked, marked, travels_as_codes, unmarked
-from lowp_ops.nn._linear import is_sharded
 
 _OWNER = "enable_8bit_all_gather"
 
@@ -53,12 +52,8 @@ def enable_8bit_all_gather(model: nn.Module, *, filter: Filter | None = None) ->
 
 
 def _check_arguments(model: nn.Module, filter: Filter | None) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{_OWNER}: model must be a torch.nn.Module, got {type(model).__name__}")
-    if filter is not None and not callable(filter):
-        raise TypeError(
-            f"{_OWNER}: filter must be a function (name, module) -> bool, got {filter!r}"
-        )
+    check_model(_OWNER, model)
+    check_filter(_OWNER, filter)
     for name, module in model.named_modules():
         if is_sharded(module) and layers.is_layer(module):
             raise ValueError(

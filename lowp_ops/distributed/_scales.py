@@ -16,10 +16,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lowp_ops._amax import max_over_ranks, scale_for
+from lowp_ops._models import is_sharded
 from lowp_ops._quantizer import HiFloat8Quantizer, matrix_block
 from lowp_ops.distributed._placements import local_experts, local_part
 from lowp_ops.distributed._shard import is_marked, travels_as_codes
-from lowp_ops.nn._linear import is_sharded
 
 Weight = tuple[nn.Module, str]  # a layer, and the name of one of its parameters
 

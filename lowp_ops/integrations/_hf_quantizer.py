@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from lowp_ops._convert.selection import matches
 from lowp_ops._inference import description, freezing
 from lowp_ops._inference.description import Plan, qualified
+from lowp_ops._inference.pretrained import record_in_config, untie
 from lowp_ops.nn._frozen import CHILD_PREFIX, FrozenLayer, out_by_in
 from lowp_ops.nn._frozen_weight import FrozenWeight, Settings
 
@@ -136,7 +137,7 @@ def _freeze_as_stored(model: Any, config: HiFloat8Config, files: Iterable[str] |
             if _is_kept_in_float32(model, qualified(name, weight), frozen.float_type):
                 frozen.float_type = torch.float32
         freezing.install(modules[name], entries)
-    freezing.untie(model, plan)
+    untie(model, plan)
 
 
 def _new_plan(model: Any, config: HiFloat8Config) -> Plan:
@@ -202,7 +203,7 @@ class _Quantizer(HfQuantizer):
                 "the checkpoint has no weights for them",
                 stacklevel=2,
             )
-        freezing.record_in_config(model)
+        record_in_config(model)
         return model
 
     @property

@@ -2,10 +2,10 @@
 
 import base64
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
-from torch import nn
+from torch import distributed, nn
 from transformers.trainer_callback import (
     ExportableState,
     TrainerCallback,
@@ -14,7 +14,15 @@ from transformers.trainer_callback import (
 )
 from transformers.training_args import TrainingArguments
 
-from lowp_ops._delayed import load_scaling_state_dict, scaling_state_dict, update_scales
+from lowp_ops._delayed import (
+    check_group,
+    load_scaling_state_dict,
+    scaling_state_dict,
+    update_scales,
+)
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _FORMAT_VERSION = 1
 
@@ -23,14 +31,26 @@ class DelayedScalingCallback(TrainerCallback, ExportableState):
     """Has `Trainer` update delayed scales after each optimizer step, and save and resume them.
 
     The state goes into `trainer_state.json`, the one part of a checkpoint that a callback is handed
-    on resuming, wherever the folder has moved to.
+    on resuming, wherever the folder has moved to. That is rank 0's, so the ranks of `group`, by
+    default all of Trainer's, pool their maxima and keep the same state.
     """
 
     _model: nn.Module | None = None
+    _group: "ProcessGroup | None" = None
+    _needs_group = False  # Trainer sets this on a callback that it rebuilds from a checkpoint
+
+    def __init__(self, *, group: "ProcessGroup | None" = None) -> None:
+        check_group("DelayedScalingCallback", group)
+        self._group = group
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        if self._needs_group:
+            raise ValueError(
+                "DelayedScalingCallback: restore_callback_states_from_checkpoint rebuilt the "
+                "callback without its group; turn that off, since scales resume without it"
+            )
         self._model = model = kwargs["model"]
         callbacks: Any = state.stateful_callbacks
         # Trainer cannot save unless this entry exists, and an older checkpoint may not have it.
@@ -49,10 +69,14 @@ class DelayedScalingCallback(TrainerCallback, ExportableState):
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        update_scales(kwargs["model"])
+        group = self._group
+        if group is None and distributed.is_available() and distributed.is_initialized():
+            group = distributed.group.WORLD if args.world_size > 1 else None
+        update_scales(kwargs["model"], group=group)
 
     def state(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {"args": {}, "attributes": {}}
+        attributes = {} if self._group is None else {"_needs_group": True}
+        stored: dict[str, Any] = {"args": {}, "attributes": attributes}
         if self._model is not None and (tensors := scaling_state_dict(self._model)):
             encoded = base64.b64encode(safetensors.torch.save(tensors)).decode("ascii")
             stored |= {"version": _FORMAT_VERSION, "scaling_state": encoded}

@@ -4,8 +4,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from lowp_ops._functional import apply_linear
+from lowp_ops._models import is_sharded
 from lowp_ops._strategy import LinearStrategy
-from lowp_ops.nn._linear import is_sharded
 
 
 class HiFloat8Conv1D(Conv1D):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from lowp_ops._functional import DEFAULT_STRATEGY, apply_grouped_linear
-from lowp_ops.nn._linear import is_sharded
+from lowp_ops._models import is_sharded
 
 IMPLEMENTATION = "hifloat8"
 

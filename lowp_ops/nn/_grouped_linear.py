@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from lowp_ops._functional import apply_grouped_linear
 from lowp_ops._hooks import groups_obstacle
+from lowp_ops._models import is_sharded
 from lowp_ops._strategy import LinearStrategy, strategy_or_default
-from lowp_ops.nn._linear import describe_strategy, is_sharded
+from lowp_ops.nn._linear import describe_strategy
 
 
 class HiFloat8GroupedLinear(nn.Module):

@@ -4,12 +4,8 @@ import torch
 from torch import Tensor
 
 from lowp_ops._functional import apply_linear
+from lowp_ops._models import is_sharded
 from lowp_ops._strategy import LinearStrategy, strategy_or_default
-
-
-def is_sharded(module: torch.nn.Module) -> bool:
-    """Whether FSDP2 manages the module. `fully_shard` marks all that it does."""
-    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def describe_strategy(strategy: LinearStrategy) -> str:

@@ -15,7 +15,7 @@ from lowp_ops._backends.interface import Operands
 
 import oracle
 from case_table import Target, running_on
-from oracle import assert_same_bits, exact
+from oracle import assert_same_bits, exact, integer_codes
 
 LOWP = torch.ops.lowp
 
@@ -24,10 +24,6 @@ LOWP = torch.ops.lowp
 def cores(request):
     with running_on(Target("ascend-model", cores=request.param)):
         yield request.param
-
-
-def integers(*shape):
-    return oracle.encode(torch.randint(-3, 4, shape).float())
 
 
 def powers(*shape):
@@ -137,17 +133,19 @@ def products():
         [torch.uint8, *oracle.FLOATS], [1, 5], ["contiguous", "transposed", "every other"]
     ):
         is_codes = a_type == torch.uint8
-        a = oracle.restride(integers(m, k) if is_codes else exact(integers(m, k)).to(a_type), style)
+        a = oracle.restride(
+            integer_codes(m, k) if is_codes else exact(integer_codes(m, k)).to(a_type), style
+        )
         a_scale = powers(m, k_blocks) if is_codes else None
-        b, b_scale = oracle.restride(integers(6, k, n), style), powers(3, k_blocks, 10)
+        b, b_scale = oracle.restride(integer_codes(6, k, n), style), powers(3, k_blocks, 10)
         bias = powers(6, n)
         yield Operands(a, b[0], a_scale, b_scale[0], bias[0], "NN"), None
         yield Operands(a, b, a_scale, b_scale, bias, "NN"), counts
         yield Operands(a, b[..., :7], a_scale, None, None, "NN"), counts
         if is_codes:
             a_scale = powers(m if k_blocks > 1 else 1, 4)
-            yield Operands(a, integers(m, n), a_scale, powers(1, n), None, "TN"), counts
-            yield Operands(a[:, :20], integers(m, 30), a_scale, None, None, "TN"), counts
+            yield Operands(a, integer_codes(m, n), a_scale, powers(1, n), None, "TN"), counts
+            yield Operands(a[:, :20], integer_codes(m, 30), a_scale, None, None, "TN"), counts
 
 
 @pytest.mark.parametrize("cores", [5], indirect=True)
@@ -177,7 +175,7 @@ def test_many_panels_in_bounded_scratch_without_a_wait(monkeypatch):
     ],
 )
 def test_the_kernels_clamp_a_bad_group_list(layout, entries, kind, counts):
-    a, b = integers(9, 8), integers(9, 5) if layout == "TN" else integers(4, 8, 5)
+    a, b = integer_codes(9, 8), integer_codes(9, 5) if layout == "TN" else integer_codes(4, 8, 5)
     arguments = a, b, torch.tensor(counts), None, None, layout, 1
     expected = on_reference(LOWP.hifloat8_grouped_matmul, *arguments)
     out = torch.empty_like(expected)
@@ -189,10 +187,10 @@ def test_the_kernels_clamp_a_bad_group_list(layout, entries, kind, counts):
 @pytest.mark.parametrize("pitch", [2**30 + 16, 2**31 + 16])
 def test_offsets_past_32_bits(pitch):
     torch.use_deterministic_algorithms(False)  # which would touch every page
-    rows = torch.empty_strided((3, 64), (pitch, 1), dtype=torch.uint8).copy_(integers(3, 64))
-    other = integers(64, 5)
+    rows = torch.empty_strided((3, 64), (pitch, 1), dtype=torch.uint8).copy_(integer_codes(3, 64))
+    other = integer_codes(64, 5)
     assert torch.equal(LOWP.hifloat8_matmul(rows, other), (exact(rows) @ exact(other)).float())
-    experts, a = rows.view(3, 8, 8), integers(3, 8)
+    experts, a = rows.view(3, 8, 8), integer_codes(3, 8)
     out = LOWP.hifloat8_grouped_matmul(a, experts, torch.tensor([1, 2, 3]))
     assert torch.equal(out, (exact(a)[:, None] @ exact(experts))[:, 0].float())
 
@@ -215,7 +213,7 @@ def test_flushing_subnormals_on_the_host_does_not_reach_the_model():
 
 
 def test_a_failing_runtime_call_raises_with_its_status():
-    x, codes = torch.ones(4, 4), integers(4, 4)
+    x, codes = torch.ones(4, 4), integer_codes(4, 4)
     calls = {
         "amax": lambda: LOWP.hifloat8_amax(x),
         "quantize": lambda: LOWP.hifloat8_quantize(x),

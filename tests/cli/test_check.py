@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from lowp_ops import _backends
+from lowp_ops import _backends, _check
+from lowp_ops._backends import reference
+from lowp_ops._check.compare import REFERENCE
 from lowp_ops._cli import main
 
 
 @pytest.fixture
 def small_cases(monkeypatch):
-    from lowp_ops import _check
-
     cases_for = _check.cases_for
     monkeypatch.setattr(
         _check, "cases_for", lambda subject: [c for c in cases_for(subject) if not c.large]
@@ -46,6 +46,26 @@ def test_each_wrong_op_fails_with_its_first_element(small_cases, monkeypatch, ca
     assert "the first, at [269, 143], is -1232.0 instead of" in shown
     assert "\n0 of " in shown
     assert "cases failed on the 'cpu' backend" in errors
+
+
+def test_multiplying_by_a_reciprocal_fails_each_division_case(monkeypatch, capsys):
+    def encode(x, scale, rounding, saturate, codes):
+        # In float64 the reciprocal neither overflows nor flushes, so only its 24 bits are at fault.
+        significand, exponent = scale.frexp()
+        reciprocal = torch.ldexp(significand.reciprocal().double(), -exponent.double())
+        reference.encode((x * reciprocal).float(), None, rounding, saturate, codes)
+
+    def quantize(x, target, rounding, valid_rows, codes, scale):
+        reference.quantize(x, target, rounding, valid_rows, codes, scale)
+        encode(x, scale, rounding, True, codes)
+
+    divisions = [case for case in _check.cases_for(REFERENCE) if "quotients" in case.name]
+    monkeypatch.setattr(_check, "cases_for", lambda subject: divisions)
+    assert main(["check", "--backend", "cpu"]) == 0
+    monkeypatch.setattr(_backends.load("cpu"), "encode", encode)
+    monkeypatch.setattr(_backends.load("cpu"), "quantize", quantize)
+    assert main(["check", "--backend", "cpu"]) == 1
+    assert capsys.readouterr().out.count("codes differ") == len(divisions) == 4
 
 
 def test_unwritten_output_and_exceptions_fail(small_cases, monkeypatch, capsys):

@@ -134,10 +134,6 @@ def train_alone(model, replicas=2, replica=None, dtype=torch.float32):
     return history
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def distance(history, expected):
     """The largest relative L2 error of a step's loss, or of its gradients taken together."""
 

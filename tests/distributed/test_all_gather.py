@@ -18,7 +18,8 @@ import lowp_ops
 from lowp_ops.distributed import enable_8bit_all_gather
 
 from .ranks import mesh, on_ranks
-from .runs import Collectives, assert_same, mlp, shard_mlp, whole
+from .runs import Collectives, mlp, shard_mlp, whole
+from oracle import assert_same
 
 X = torch.linspace(-2, 3, 5 * 12).sin().view(5, 12)
 

@@ -17,7 +17,8 @@ import lowp_ops
 from lowp_ops.distributed import enable_8bit_all_gather
 
 from .ranks import mesh, on_ranks, run_on
-from .runs import assert_same, batch, language_model, mlp, parallelize, shard, shard_mlp, whole
+from .runs import batch, language_model, mlp, parallelize, shard, shard_mlp, whole
+from oracle import assert_same
 
 DELAYED = lowp_ops.DelayedScaling(warmup=1, interval=1, history=2)
 

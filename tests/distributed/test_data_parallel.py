@@ -1,5 +1,7 @@
 """DDP and FSDP2, with the ordinary and the 8-bit all-gather, against one process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,10 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import lowp_ops
 from lowp_ops.distributed import enable_8bit_all_gather
 
-from .ranks import mesh, on_ranks
+from .ranks import COLLECTIVE_TIMEOUT, mesh, on_ranks
 from .runs import (
     Collectives,
-    assert_same,
     batch,
     checkpoint_blocks,
     distance,
@@ -25,6 +26,7 @@ from .runs import (
     train,
     train_alone,
 )
+from oracle import assert_same
 
 DELAYED = lowp_ops.DelayedScaling(warmup=1, interval=1, history=2)
 FAMILIES = ["Llama", "Mixtral", "GptOss"]
@@ -43,6 +45,38 @@ def test_two_ranks_have_the_bits_of_one_process(family, recipe, engine):
     model, alone = language_model(family, recipe), language_model(family, recipe)
     assert_same(train(engine(model)), train_alone(alone))
     assert_same(lowp_ops.scaling_state_dict(model), lowp_ops.scaling_state_dict(alone))
+
+
+@on_ranks(2)
+def test_ddp_keeps_each_ranks_maxima_while_gradients_accumulate():
+    """DDP broadcasts rank 0's buffers before each of these passes but the first."""
+    sizes = [[1.0, 2.0], [8.0, 1.0]]  # by rank, then by pass
+    model, alone = mlp(DELAYED), mlp(DELAYED)
+    replica = DistributedDataParallel(model)
+    for size in sizes[dist.get_rank()]:
+        replica(torch.full((3, 12), size)).square().sum().backward()
+    for size in (*sizes[0], *sizes[1]):
+        alone(torch.full((3, 12), size)).square().sum().backward()
+    lowp_ops.update_scales(model, group=dist.group.WORLD)
+    lowp_ops.update_scales(alone)
+    state = lowp_ops.scaling_state_dict(model)
+    assert state["0.strategy.input_quantizer.history"][0] == 8
+    assert_same(state, lowp_ops.scaling_state_dict(alone))
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@on_ranks(2)
+def test_the_trainer_callback_pools_maxima(pooled):
+    from lowp_ops.integrations.transformers import DelayedScalingCallback
+
+    rank = dist.get_rank()
+    own = [dist.new_group([each], COLLECTIVE_TIMEOUT) for each in range(2)][rank]
+    callback = DelayedScalingCallback() if pooled else DelayedScalingCallback(group=own)
+    model = mlp(DELAYED)
+    model(torch.full((3, 12), 1.0 + rank))
+    callback.on_optimizer_step(SimpleNamespace(world_size=2), None, None, model=model)
+    recorded = lowp_ops.scaling_state_dict(model)["0.strategy.input_quantizer.history"][0]
+    assert recorded == (2 if pooled else 1 + rank)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -10,7 +10,8 @@ from torch import nn
 import lowp_ops
 from lowp_ops.distributed import enable_8bit_all_gather
 
-from .runs import assert_same, mlp
+from .runs import mlp
+from oracle import assert_same
 
 
 class _OwnWeights(lowp_ops.HiFloat8LinearStrategy):

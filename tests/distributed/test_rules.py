@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import lowp_ops.distributed  # noqa: F401
 
 from .ranks import mesh, on_ranks
-from .runs import Collectives, assert_same, whole
+from .runs import Collectives, whole
+from oracle import assert_same
 
 ops = torch.ops.lowp
 PLACEMENTS = (Replicate(), Shard(0), Shard(1))
@@ -132,6 +133,26 @@ def test_floats_times_codes_has_gradients():
     for placement in PLACEMENTS:
         parts = spread(x, Replicate()), spread(codes, placement), spread(bias, Replicate())
         assert_same(gradients(*parts), gradients(x.clone(), codes, bias.clone()))
+
+
+@pytest.mark.parametrize("group_list_type", [0, 1])
+@on_ranks(2)
+def test_grouped_floats_times_codes_has_gradients(group_list_type):
+    x, bias = torch.randint(-4, 5, (6, 12)).float(), torch.arange(21.0).view(3, 7)
+    codes, scale = _operand((3, 7, 12), [1, -1, -1])
+    groups = torch.tensor([2, 0, 3] if group_list_type else [2, 2, 5])
+
+    def gradients(x, codes, groups, bias):
+        leaves = x.requires_grad_(), bias.requires_grad_()
+        options = {"layout": "NT", "group_list_type": group_list_type, "bias": bias}
+        out = ops.hifloat8_grouped_matmul(x, codes, groups, None, scale, **options)
+        return list(map(whole, torch.autograd.grad(out.square().sum(), leaves)))
+
+    expected = gradients(x.clone(), codes, groups, bias.clone())
+    for placement in (*PLACEMENTS, Shard(2)):
+        for listed in (groups, spread(groups, Replicate())):
+            parts = spread(x, Replicate()), spread(codes, placement), listed
+            assert_same(gradients(*parts, spread(bias, Replicate())), expected)
 
 
 @on_ranks(2)

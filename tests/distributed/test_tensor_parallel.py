@@ -13,7 +13,6 @@ from lowp_ops.nn import HiFloat8GroupedLinear
 from .ranks import mesh, on_ranks
 from .runs import (
     Collectives,
-    assert_same,
     checkpoint_blocks,
     distance,
     language_model,
@@ -24,6 +23,7 @@ from .runs import (
     train_alone,
     whole,
 )
+from oracle import assert_same
 
 DELAYED = lowp_ops.DelayedScaling(warmup=1, interval=1, history=2)
 EVEN = {"intermediate_size": 24, "num_hidden_layers": 1}

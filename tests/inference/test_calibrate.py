@@ -88,7 +88,7 @@ def test_a_layer_that_no_batch_reaches_is_named():
         ([], {}, ValueError, "batches is empty"),
         (torch.ones(2, 4), {}, TypeError, "put a single batch in a list"),
         ({"input": torch.ones(2, 4)}, {}, TypeError, "put a single batch in a list"),
-        (["text"], {}, TypeError, "a batch must be a tensor, tuple or dict, got str"),
+        (["text"], {}, TypeError, "a batch must be a tensor, or a tuple .* got str"),
         ([torch.ones(2, 4), torch.full((1, 4), torch.inf)], {}, ValueError, "layer '0' holds inf"),
         ([torch.ones(2, 4)], {"method": "max"}, ValueError, "method must be 'absmax' or 'mse'"),
     ],

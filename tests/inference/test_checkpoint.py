@@ -13,7 +13,7 @@ import lowp_ops
 from lowp_ops import calibrate, freeze, load, save
 
 from models import MOE_FAMILIES, causal_lm, token_batch
-from oracle import assert_same_bits
+from oracle import assert_same, assert_same_bits
 from probes import OpCalls
 
 DATA = Path(__file__).parent / "data"
@@ -165,7 +165,7 @@ def test_a_bad_file_is_named_and_changes_nothing(path, words):
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(ValueError, match=f"load: cannot use .*model.safetensors: .*{words}"):
         load(model, path)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_same(model.state_dict(), before)
 
 
 def test_another_model_or_no_file(path):

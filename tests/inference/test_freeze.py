@@ -14,7 +14,7 @@ from lowp_ops import calibrate, convert, freeze, revert
 
 import oracle
 from models import MOE_FAMILIES, causal_lm, token_batch
-from oracle import FLOATS, assert_same_bits, assert_within_bound
+from oracle import FLOATS, assert_same, assert_same_bits, assert_within_bound
 from probes import OpCalls, saved_tensors
 
 MODES = ["row", "tensor", "static", None]
@@ -182,7 +182,7 @@ def test_casts_copies_and_moves_keep_the_bits(kind):
     before = copy.deepcopy(dict(layer.named_buffers()))
     model = nn.Sequential(layer).half().double().type(torch.float16).to(torch.bfloat16)
     for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(model))[0]):
-        torch.testing.assert_close(dict(each.named_buffers()), before, rtol=0, atol=0)
+        assert_same(dict(each.named_buffers()), before)
         assert each.weight.dtype == each(x.bfloat16(), *rest).dtype == torch.bfloat16
     model.to("meta", torch.float16)
     assert {(each.device.type, each.dtype) for each in model.buffers()} == {

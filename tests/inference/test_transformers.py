@@ -14,7 +14,7 @@ from lowp_ops import calibrate, freeze
 from lowp_ops.integrations.transformers import HiFloat8Config
 
 from models import MOE_FAMILIES, causal_lm, token_batch
-from oracle import assert_same_bits
+from oracle import assert_same, assert_same_bits
 from probes import OpCalls, run_python
 
 FAMILIES = [*MOE_FAMILIES, "Llama", "GPT2"]
@@ -44,7 +44,7 @@ def test_loading_is_freezing_and_survives_saving(family, options, tmp_path):
     )
     again = reloaded(model, tmp_path / "once", max_shard_size="8KB")
     for each in (model, again, reloaded(again, tmp_path / "twice")):
-        torch.testing.assert_close(each.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        assert_same(each.state_dict(), expected.state_dict())
         assert_same_bits(each(**batch).logits, expected(**batch).logits)
     stored = json.loads((tmp_path / "twice" / "config.json").read_text())["quantization_config"]
     assert (stored["quant_method"], stored["version"]) == ("lowp_hifloat8", 1)
@@ -62,6 +62,34 @@ def test_a_model_frozen_by_hand_saves_too(family, tmp_path):
     assert_same_bits(reloaded(model, tmp_path / "a")(**batch).logits, model(**batch).logits)
     base = reloaded(model, tmp_path / "b", AutoModel)
     assert_same_bits(base(batch["input_ids"])[0], model.base_model(batch["input_ids"])[0])
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["model"],
+        ["model.layers.0", "model.layers.1.self_attn.q_proj"],
+        ["model.layers.1.mlp.experts"],
+        ["lm_head"],
+    ],
+    ids="+".join,
+)
+def test_a_model_with_frozen_parts_saves_too(parts, tmp_path):
+    model, batch = causal_lm("Mixtral", tie_word_embeddings=True).eval(), token_batch()
+    other = type(model)(model.config)
+    for part in parts:
+        freeze(model.get_submodule(part))
+    assert_same_bits(reloaded(model, tmp_path)(**batch).logits, model(**batch).logits)
+    assert model.config is model.model.config
+    assert not hasattr(other.config, "quantization_config")
+
+
+def test_models_that_are_frozen_together_each_save(tmp_path):
+    models, batch = torch.nn.ModuleList([causal_lm("Llama"), causal_lm("GPT2")]), token_batch()
+    freeze(models.eval())
+    for index, model in enumerate(models):
+        loaded = reloaded(model, tmp_path / str(index))
+        assert_same_bits(loaded(**batch).logits, model(**batch).logits)
 
 
 def test_layers_that_are_kept_in_float32_still_are(tmp_path):

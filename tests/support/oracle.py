@@ -8,7 +8,6 @@ import torch
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 VALUES = np.arange(256, dtype=np.uint8).view(en_dtypes.hifloat8).astype(np.float32)
-MAGNITUDES = np.sort(VALUES[:128])[:-1]  # finite
 
 
 def spread(scale, shape):
@@ -94,6 +93,11 @@ def assert_same_bits(actual, expected):
         )
 
 
+def assert_same(actual, expected):
+    """Equal values, in tensors or in lists and dicts of them."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def assert_within_bound(actual, a, b, bias=None):
     """The documented bound around a @ b + bias, for float64 a [M, K] and b [K, N]."""
     bias = torch.zeros(()) if bias is None else bias.detach().double()
@@ -118,6 +122,10 @@ def random_codes(*shape):
     """Finite codes from the whole range."""
     finite = torch.from_numpy(np.flatnonzero(np.isfinite(VALUES)).astype(np.uint8))
     return finite[torch.randint(len(finite), shape)]
+
+
+def integer_codes(*shape):
+    return encode(torch.randint(-3, 4, shape).float())
 
 
 def normal_codes(*shape):

@@ -7,11 +7,8 @@ import torch
 
 import lowp_triton
 from lowp_ops._check.compare import REFERENCE, expect_same_bits, same_bits, same_values
+from lowp_ops._check.inputs import integer_codes
 from lowp_triton import chip, splits, tiles
-
-
-def integers(*shape):
-    return REFERENCE.call("encode", {"x": torch.randint(-3, 4, shape).float()})[0]
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "hybrid"])
@@ -49,8 +46,12 @@ def test_a_float32_a_keeps_24_bits_and_its_infinities(subject, m):
 def test_panels(subject, layout, a_type, monkeypatch):
     monkeypatch.setattr(tiles, "PANEL", 256)
     m, n, k = 530, 300, 64
-    a = integers(m, k) if a_type == torch.uint8 else torch.randint(-3, 4, (m, k)).to(a_type)
-    tensors = {"a": a, "b": integers(n, k), "b_scale": torch.exp2(torch.randint(3, (100, 2)) - 1.0)}
+    a = integer_codes(m, k) if a_type == torch.uint8 else torch.randint(-3, 4, (m, k)).to(a_type)
+    tensors = {
+        "a": a,
+        "b": integer_codes(n, k),
+        "b_scale": torch.exp2(torch.randint(3, (100, 2)) - 1.0),
+    }
     if a_type == torch.uint8:
         tensors["a_scale"] = torch.exp2(torch.randint(3, (m, 1)) - 1.0)
     if layout == "TN":
@@ -60,7 +61,7 @@ def test_panels(subject, layout, a_type, monkeypatch):
 
 
 def test_split_sums_are_repeatable_and_take_the_bias_once(subject):
-    a, b = integers(2, 8000), integers(2, 50, 8000)
+    a, b = integer_codes(2, 8000), integer_codes(2, 50, 8000)
     exact = {"a": a, "b": b, "group_list": torch.tensor([0, 1]), "bias": torch.ones(2, 50)}
     same_values(subject, "grouped_matmul", exact | {"layout": "NT"}, exact | {"layout": "NT"})
     inexact = {"a": torch.randn(2, 8000), "b": b[0], "layout": "NT"}
@@ -76,8 +77,8 @@ def test_many_rows_split_a_long_k(subject, layout, a_type, descriptors, monkeypa
     added, add_parts = [], splits.add_parts
     monkeypatch.setattr(splits, "add_parts", lambda *both: added.append(both) or add_parts(*both))
     m, n, k = 260, 20, 4099
-    a = integers(m, k) if a_type == torch.uint8 else torch.randint(-3, 4, (m, k)).float()
-    a, b = (x if layout == "NT" else x.t().contiguous() for x in (a, integers(n, k)))
+    a = integer_codes(m, k) if a_type == torch.uint8 else torch.randint(-3, 4, (m, k)).float()
+    a, b = (x if layout == "NT" else x.t().contiguous() for x in (a, integer_codes(n, k)))
     arguments = {"a": a, "b": b, "b_scale": torch.tensor(0.5), "bias": torch.ones(n)}
     same_values(subject, "matmul", arguments | {"layout": layout}, arguments | {"layout": layout})
     assert [len(parts) for parts, _ in added] == [2]
@@ -86,12 +87,12 @@ def test_many_rows_split_a_long_k(subject, layout, a_type, descriptors, monkeypa
 @pytest.mark.parametrize("length", [32, 3])
 @pytest.mark.parametrize("layout", ["NT", "NN"])
 def test_many_rows_in_groups_with_scales_along_k(subject, layout, length):
-    b, b_scale = integers(4, 20, 96), torch.exp2(torch.randint(3, (2, 5, 96 // length)) - 1.0)
+    b, b_scale = integer_codes(4, 20, 96), torch.exp2(torch.randint(3, (2, 5, 96 // length)) - 1.0)
     if layout == "NN":
         b, b_scale = b.mT.contiguous(), b_scale.mT.contiguous()
     arguments = {"b": b, "b_scale": b_scale, "layout": layout}
     arguments["group_list"] = torch.tensor([130, 130, 700, 1020])
-    for a in (integers(1030, 96), torch.randint(-3, 4, (96, 1030)).float().t()):
+    for a in (integer_codes(1030, 96), torch.randint(-3, 4, (96, 1030)).float().t()):
         same_values(subject, "grouped_matmul", arguments | {"a": a}, arguments | {"a": a})
 
 
@@ -111,8 +112,8 @@ HUGE = 2**63 - 1
 )
 def test_bad_group_lists_are_clamped(subject, entries, counts, ends, layout, rows):
     """The op refuses these on CPU tensors, so this calls the kernels."""
-    a = integers(rows, 16)
-    b = integers(rows, 16) if layout == "TN" else integers(len(ends), 16, 16)
+    a = integer_codes(rows, 16)
+    b = integer_codes(rows, 16) if layout == "TN" else integer_codes(len(ends), 16, 16)
     clamped = {"a": a, "b": b, "group_list": torch.tensor(ends).clamp(max=rows), "layout": layout}
     [expected] = REFERENCE.call("grouped_matmul", clamped)
     tensors = a, b, torch.tensor(entries), torch.full_like(expected, math.nan)
@@ -123,7 +124,7 @@ def test_bad_group_lists_are_clamped(subject, entries, counts, ends, layout, row
 
 def test_more_row_tiles_than_one_program_lists(subject):
     counts = torch.randint(0, 40, (150,))
-    arguments = {"a": integers(int(counts.sum()), 16), "b": integers(150, 16, 16)}
+    arguments = {"a": integer_codes(int(counts.sum()), 16), "b": integer_codes(150, 16, 16)}
     arguments |= {"group_list": counts, "group_list_type": 1}
     same_values(subject, "grouped_matmul", arguments, arguments)
 
@@ -142,13 +143,13 @@ def test_offsets_past_32_bits(subject):
         near[at[0]] = spread(near[at[0]], at[1])
         torch.testing.assert_close(op(*near), expected, rtol=0, atol=0)
 
-    codes, tall, ends = integers(3, 32), integers(300, 32), torch.tensor([1, 2, 3])
+    codes, tall, ends = integer_codes(3, 32), integer_codes(300, 32), torch.tensor([1, 2, 3])
     agree(lowp.hifloat8_dequantize, codes, at=(0, (far, 1)))
     agree(lowp.hifloat8_dequantize, codes.t(), at=(0, (1, far)))
     for a in (codes, tall):
         agree(lowp.hifloat8_matmul, a, codes, None, None, "NT", at=(1, (far, 1)))
-    agree(lowp.hifloat8_matmul, integers(2, 3), codes, at=(1, (far, 1)))
-    agree(lowp.hifloat8_grouped_matmul, codes, integers(3, 32, 16), ends, at=(1, (far, 16, 1)))
+    agree(lowp.hifloat8_matmul, integer_codes(2, 3), codes, at=(1, (far, 1)))
+    agree(lowp.hifloat8_grouped_matmul, codes, integer_codes(3, 32, 16), ends, at=(1, (far, 16, 1)))
 
     storage = torch.empty(2**31 + 4096, dtype=torch.bfloat16, device=subject.device)
     x = torch.randn(3, 32).bfloat16()

@@ -6,7 +6,8 @@ import catalogue
 import pytest
 import torch
 
-from lowp_ops._check.compare import REFERENCE, same_bits, same_values
+from lowp_ops._check.compare import same_bits, same_values
+from lowp_ops._check.inputs import integer_codes, powers_of_two, uneven
 from lowp_triton import chip, tiles
 
 import offline
@@ -50,14 +51,6 @@ def forced(request, monkeypatch):
     assert asked
 
 
-def integers(*shape):
-    return REFERENCE.call("encode", {"x": torch.randint(-3, 4, shape).float()})[0]
-
-
-def powers_of_two(*shape):
-    return torch.exp2(torch.randint(-2, 3, shape).float())
-
-
 def exactly(subject, op, **arguments):
     same_values(subject, op, arguments, arguments)
 
@@ -74,8 +67,8 @@ def test_dense(subject, forced):
         exactly(
             subject,
             "matmul",
-            a=stored(integers(m, k), layout[0]),
-            b=stored(integers(k, n), layout[1]),
+            a=stored(integer_codes(m, k), layout[0]),
+            b=stored(integer_codes(k, n), layout[1]),
             a_scale=stored(powers_of_two(m, 1), layout[0]),
             b_scale=stored(powers_of_two(1, n), layout[1]),
             bias=torch.randint(-9, 9, (n,)).float(),
@@ -90,13 +83,13 @@ def test_a_group_edge_inside_a_tile(subject, forced):
     for edge, layout in zip(EDGES, ("NT", "NN", "NT"), strict=True):
         n, k = tile.n + edge, tile.k - edge
         counts = [3, tile.m - 1, 0, tile.m, tile.m + 1]
-        a, a_scale = integers(sum(counts) + 2, k), powers_of_two(sum(counts) + 2, 1)
+        a, a_scale = integer_codes(sum(counts) + 2, k), powers_of_two(sum(counts) + 2, 1)
         a[-2:], a_scale[-2:] = 0x80, math.nan
         exactly(
             subject,
             "grouped_matmul",
             a=a,
-            b=stored(integers(5, k, n), layout[1]),
+            b=stored(integer_codes(5, k, n), layout[1]),
             group_list=torch.tensor(counts),
             a_scale=a_scale,
             b_scale=powers_of_two(5, 1, 1),
@@ -107,7 +100,7 @@ def test_a_group_edge_inside_a_tile(subject, forced):
         )
         if kernel == "gemm":
             counts = [3, tile.k - 1, 0, tile.k, tile.k + 1]
-            a, b = integers(sum(counts) + 2, tile.m + edge), integers(sum(counts) + 2, n)
+            a, b = integer_codes(sum(counts) + 2, tile.m + edge), integer_codes(sum(counts) + 2, n)
             a[-2:], b[-2:], a[2, 0] = 0x80, 0x80, 0x80  # the last is in the first group only
             ends = torch.tensor(counts).cumsum(0)
             options = {"b_scale": powers_of_two(1, n), "out_dtype": torch.bfloat16}
@@ -119,14 +112,14 @@ def test_a_group_edge_inside_a_tile(subject, forced):
 def test_the_tiles_for_scales_along_k(subject, rows, length):
     for edge, a_type in zip(EDGES, (torch.uint8, torch.float32, torch.float16), strict=True):
         m, n, k = rows + edge, 128 + edge, 3 * length
-        a = integers(m, k) if a_type == torch.uint8 else torch.randint(-3, 4, (m, k)).to(a_type)
+        a = (
+            integer_codes(m, k)
+            if a_type == torch.uint8
+            else torch.randint(-3, 4, (m, k)).to(a_type)
+        )
         a_scale = powers_of_two(m, 3) if a_type == torch.uint8 else None
         scales = {"a_scale": a_scale, "b_scale": powers_of_two(n, 3)}
-        exactly(subject, "matmul", a=a, b=integers(n, k), layout="NT", **scales)
-
-
-def uneven(*shape):
-    return (torch.randn(shape) * torch.exp2(12 * torch.rand(shape) - 6)).bfloat16()
+        exactly(subject, "matmul", a=a, b=integer_codes(n, k), layout="NT", **scales)
 
 
 @pytest.mark.parametrize("tile", tiles.MATRIX_TILES, ids=str)
@@ -138,9 +131,9 @@ def test_matrix_tiles(subject, tile, monkeypatch):
         valid_rows = torch.tensor([rows - 1])
         same_bits(subject, "amax", {"x": x, "block": [1, -1], "valid_rows": valid_rows})
         same_bits(subject, "encode", {"x": x, "scale": scale})
-        same_bits(subject, "dequantize", {"codes": integers(rows, columns), "scale": scale})
+        same_bits(subject, "dequantize", {"codes": integer_codes(rows, columns), "scale": scale})
         a = torch.randint(-(1 << 18), 1 << 18, (rows, columns)).float()
-        b = integers(2, columns) * (torch.arange(columns) >= columns - 8)
+        b = integer_codes(2, columns) * (torch.arange(columns) >= columns - 8)
         exactly(subject, "matmul", a=a, b=b, layout="NT")
 
 
@@ -177,4 +170,4 @@ def test_flat_blocks(subject, block, edge):
     x[-2] = 1e6
     same_bits(subject, "quantize", {"x": x, "valid_rows": torch.tensor([len(x) - 1])})
     same_bits(subject, "encode", {"x": x, "scale": scale})
-    same_bits(subject, "dequantize", {"codes": integers(len(x)), "scale": scale})
+    same_bits(subject, "dequantize", {"codes": integer_codes(len(x)), "scale": scale})
