@@ -207,6 +207,33 @@ def test_experts_split_on_both_axes(dim):
     torch.testing.assert_close(actual, results(split=False))
 
 
+class _OwnHooks(lowp_ops.HiFloat8LinearStrategy):
+    """Has the layer zero the padding and add the bias, in place of the ops."""
+
+    def grouped_matmul(self, left, right, **options):
+        return super().grouped_matmul(left, right, **options)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+@on_ranks(2)
+def test_split_experts_with_hooks_of_ones_own(dim):
+    tp, x, ends = mesh(tp=2), torch.randn(9, 8), torch.tensor([1, 1, 7])
+    x[7:] = torch.nan
+    weight, bias = torch.randn(3, 12, 8), torch.randn(3, 12)
+
+    def results(x, weight, bias, ends):
+        leaves = [each.detach().requires_grad_() for each in (x, weight, bias)]
+        out = lowp_ops.grouped_linear(*leaves[:2], ends, leaves[2], strategy=_OwnHooks())
+        return list(map(whole, (out, *torch.autograd.grad(out.square().sum(), leaves))))
+
+    parts = [
+        distribute_tensor(each, tp, [placement], src_data_rank=None)
+        for each, placement in ((x, Replicate()), (weight, Shard(dim)), (bias, Replicate()))
+    ]
+    for listed in (ends, DTensor.from_local(ends, tp)):
+        torch.testing.assert_close(results(*parts, listed), results(x, weight, bias, ends))
+
+
 class _LocalExperts(HiFloat8GroupedLinear):
     def forward(self, x, ends):
         strategy = lowp_ops.HiFloat8LinearStrategy(keep_weight=False)
