@@ -1,6 +1,5 @@
 """`linear` and `grouped_linear`: three products of quantized operands, in one autograd function."""
 
-import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from lowp_ops import _saved
+from lowp_ops import _autocast, _saved
 from lowp_ops._backends.groups import COUNTS, ENDS
 from lowp_ops._groups import Groups
 from lowp_ops._hooks import groups_obstacle, multiply, quantize
@@ -84,7 +83,7 @@ class _Linear(torch.autograd.Function):
         needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         dx = dw = db = None
-        with _without_autocast(grad):
+        with _autocast.disabled(grad):
             if needs_dx or needs_dw:
                 dy = quantize(strategy, "grad_output", grad, needs_dx, needs_dw, groups)
             if isinstance(weight, Tensor):
@@ -105,18 +104,6 @@ class _Linear(torch.autograd.Function):
         return dx, dw, db, None, None
 
 
-def _autocast_is_on(tensor: Tensor) -> bool:
-    device_type = tensor.device.type
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
-
-
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A user's hooks compute in the types they choose, the same in forward and in backward."""
-    if _autocast_is_on(tensor):
-        return torch.autocast(tensor.device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
 def _apply(
     x: Tensor,
     weight: Tensor,
@@ -133,9 +120,8 @@ def _apply(
 
         weight = told_apart(weight)
     keep_weight = not sharded if strategy.keep_weight is None else strategy.keep_weight
-    output_dtype = torch.get_autocast_dtype(x.device.type) if _autocast_is_on(x) else x.dtype
-    call = _Call(strategy, layout, keep_weight, output_dtype, group_list_type)
-    with _without_autocast(x):
+    call = _Call(strategy, layout, keep_weight, _autocast.output_dtype(x), group_list_type)
+    with _autocast.disabled(x):
         # A Function's needs_input_grad ignores no_grad, and would make forms that nothing reads.
         if not torch.is_grad_enabled():
             return _forward(x, weight, bias, group_list, call)[0]

@@ -71,6 +71,6 @@ def record_in_config(model: nn.Module) -> None:
         own = copy.copy(shared)  # a float model may use it too
         own.quantization_config = description.as_config(plan)
         recorded.append(own)
-        for module in pretrained.modules():
+        for module in (*pretrained.modules(), *model.modules()):  # wrappers may hold it too
             if vars(module).get("config") is shared:
                 module.config = own

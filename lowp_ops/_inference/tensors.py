@@ -90,7 +90,10 @@ def quantize_activation(x: Tensor, scale: Tensor | float) -> QuantizedTensor:
     check.tensor("x", x)
     if isinstance(scale, int | float):
         number = scale
-        check.that(0 < number < math.inf, lambda: f"scale must be positive, got {number}")
+        check.that(
+            2.0**-149 <= number <= torch.finfo(torch.float32).max,
+            lambda: f"scale must be positive and within float32's range, got {number}",
+        )
         scale = x.new_full((), number, dtype=torch.float32)
     check.tensor("scale", scale, (torch.float32,))
     check.scale("scale", scale, x)

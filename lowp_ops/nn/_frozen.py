@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from lowp_ops._groups import Groups
+from lowp_ops._ops.checks import Checks
 from lowp_ops.nn._frozen_weight import FrozenWeight
 from lowp_ops.nn._grouped_linear import HiFloat8GroupedLinear
 from lowp_ops.nn._read_only import ReadOnlyWeight, refuse_change
 
 CHILD_PREFIX = "frozen_"
 MARKER = b"HiF8"
+
+_check_grouped = Checks("a frozen grouped layer")
 
 
 def marker() -> Tensor:
@@ -87,6 +90,8 @@ class _Conv1D(_Dense):
 
 class _Grouped(FrozenLayer):
     def forward(self, x: Tensor, group_list: Tensor, group_list_type: int = 0) -> Tensor:
+        _check_grouped.tensor("x", x, rank=2)
+        _check_grouped.tensor("group_list", group_list, (torch.int64, torch.int32), rank=1)
         return self._project("weight", x, self.bias, Groups(group_list, group_list_type))  # type: ignore[arg-type]
 
 

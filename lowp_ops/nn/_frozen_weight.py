@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lowp_ops import _autocast
 from lowp_ops._format import INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._groups import Groups
 from lowp_ops._ops import frozen_linear
@@ -74,7 +75,7 @@ def _input_grad(
         return product(scaled, None, codes, None, "NN", dtype, None, groups)
     if groups is None:
         weight = _dequantize(codes, scale, grad.dtype)
-        with torch.autocast(grad.device.type, enabled=False):
+        with _autocast.disabled(grad):
             return torch.mm(grad, weight).to(dtype)
     return product(grad, None, codes, scale, "NN", dtype, None, groups)
 
@@ -109,14 +110,6 @@ class _StraightThrough(torch.autograd.Function):
             sums = grad.sum(0, dtype=torch.float32) if groups is None else groups.sum(grad)
             grad_bias = sums.to(ctx.bias_dtype)
         return grad_x, None, None, None, grad_bias, None, None, None, None
-
-
-def _output_dtype(x: Tensor) -> torch.dtype:
-    if torch._C._is_any_autocast_enabled():
-        device = x.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return torch.get_autocast_dtype(device)
-    return x.dtype
 
 
 class FrozenWeight(nn.Module):
@@ -172,10 +165,12 @@ class FrozenWeight(nn.Module):
         if needs_graph:
             group_list, kind = groups or (None, 0)
             out: Tensor = _StraightThrough.apply(
-                rows, *buffers, bias, group_list, kind, self.activations, _output_dtype(x)
+                rows, *buffers, bias, group_list, kind, self.activations, _autocast.output_dtype(x)
             )
         else:
-            out = _forward(rows, *buffers, bias, groups, self.activations, _output_dtype(x))
+            out = _forward(
+                rows, *buffers, bias, groups, self.activations, _autocast.output_dtype(x)
+            )
         return out if is_matrix else out.view(*x.shape[:-1], out.shape[1])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -335,3 +335,19 @@ def test_a_whole_model_compiles_and_exports(tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     loaded = torch.export.load(tmp_path / "model.pt2").module()
     assert_same_bits(loaded(ids, return_dict=False)[0], expected)
+
+
+def test_backward_through_groups_of_scales_on_the_meta_device():
+    layer, x = nn.Linear(8, 4), torch.empty(3, 8, device="meta", requires_grad=True)
+    freeze(layer, group_size=4)
+    layer.to("meta")(x).sum().backward()
+    assert x.grad.shape == x.shape
+
+
+def test_a_frozen_grouped_layer_names_its_bad_argument():
+    layer = lowp_ops.nn.HiFloat8GroupedLinear(2, 8, 4)
+    freeze(layer, activations="tensor")
+    with pytest.raises(TypeError, match="group_list must be a tensor, got list"):
+        layer(torch.ones(3, 8), [1, 3])
+    with pytest.raises(ValueError, match=r"x must be 2-D, got shape \[1, 3, 8\]"):
+        layer(torch.ones(1, 3, 8), torch.tensor([1, 3]))

@@ -79,6 +79,8 @@ def test_an_activation_multiplies_a_weight(scale):
         (lambda w: quantize_weight(w.long()), TypeError, "w must be torch.float32"),
         (lambda w: quantize_activation(w, torch.ones(4)), ValueError, "rank of its data"),
         (lambda w: quantize_activation(w, math.nan), ValueError, "scale must be positive"),
+        (lambda w: quantize_activation(w, 1e-50), ValueError, "within float32's range"),
+        (lambda w: quantize_activation(w, 1e50), ValueError, "within float32's range"),
         (lambda w: quantize_activation(w, None), TypeError, "scale must be a tensor"),
     ],
 )
