@@ -9,7 +9,7 @@ NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.asc')
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
-.PHONY: demo test test-slow test-ascend test-triton test-sanitize lint format bench gpu gpu-report clean
+.PHONY: demo test test-slow test-ascend test-triton test-sanitize lint format bench bench-docs gpu gpu-report clean
 
 demo: .venv/.package
 	$(BIN)/python -m lowp_ops demo $(ARGS)
@@ -60,8 +60,10 @@ format: .venv/.dev
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: .venv/.dev
-	$(BIN)/pytest perf -q --benchmark-quiet --allocator=default $(ARGS)
-	$(BIN)/pytest perf -q --benchmark-quiet --allocator=reuse $(ARGS)
+	$(BIN)/python perf/bench.py $(ARGS)
+
+bench-docs: .venv/.dev
+	$(BIN)/python perf/redraw.py
 
 # With the machine's own torch and Triton, and no network.
 gpu:

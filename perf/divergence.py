@@ -103,22 +103,28 @@ def log_probabilities(model, window):
 
 
 @torch.no_grad()
+def divergences(name, labels, count=8):
+    """Yields each scheme's label and its mean divergence for a token, over `count` windows."""
+    windows, batches = windows_of(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    targets = [log_probabilities(model, window) for window in windows[:count]]
+    for label in labels:
+        changed = copy.deepcopy(model)
+        SCHEMES[label](changed, batches)
+        each = [
+            (target.exp() * (target - log_probabilities(changed, window))).sum(-1).mean()
+            for window, target in zip(windows[:count], targets, strict=True)
+        ]
+        yield label, torch.stack(each).mean().item()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     for name in parser.parse_args().models:
-        windows, batches = windows_of(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-        targets = [log_probabilities(model, window) for window in windows]
         print(name)
-        for label, scheme in SCHEMES.items():
-            changed = copy.deepcopy(model)
-            scheme(changed, batches)
-            divergences = [
-                (target.exp() * (target - log_probabilities(changed, window))).sum(-1).mean()
-                for window, target in zip(windows, targets, strict=True)
-            ]
-            print(f"  {label:<40}{torch.stack(divergences).mean():.4f}", flush=True)
+        for label, divergence in divergences(name, SCHEMES):
+            print(f"  {label:<40}{divergence:.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""How time and scratch memory are measured."""
+"""How time, error and scratch memory are measured."""
 
 import ctypes
 import gc
+import math
 import platform
 import re
 import time
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 # Takes the round's number, by which it picks one of several copies of its inputs.
 Case = Callable[[int], object]
 
+MIN_ROUNDS = 3
+TOLERANCE = 0.1  # float8 e5m2 gradients come to about 0.06, and a wrong result to 1 or more
 HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _PR_SET_THP_DISABLE = 41
@@ -28,6 +31,31 @@ def keep_freed_memory() -> None:
             raise OSError(f"mallopt refused option {option}")
 
 
+class Turns:
+    """Times cases one after another, so that all meet the same load.
+
+    A case that has had its three rounds sits out once they add up to `patience` seconds.
+    """
+
+    def __init__(self, cases: Sequence[Case], patience: float = math.inf) -> None:
+        self._cases, self._patience = cases, patience
+        self._times: list[list[float]] = [[] for _ in cases]
+        self.taken = 0
+
+    def take(self) -> int:
+        """Runs one more round, and returns its number."""
+        self.taken += 1
+        for case, times in zip(self._cases, self._times, strict=True):
+            if len(times) < MIN_ROUNDS or self._patience == math.inf or sum(times) < self._patience:
+                start = time.perf_counter()
+                case(self.taken)
+                times.append(time.perf_counter() - start)
+        return self.taken
+
+    def fastest(self) -> list[float]:
+        return [min(times) for times in self._times]
+
+
 def fastest(cases: Sequence[Case], seconds: float, rounds: int | None = None) -> list[float]:
     """Each case's fastest round. They take turns, after one round to warm up.
 
@@ -35,15 +63,19 @@ def fastest(cases: Sequence[Case], seconds: float, rounds: int | None = None) ->
     """
     for case in cases:
         case(0)
-    times: list[list[float]] = [[] for _ in cases]
-    deadline, turn = time.perf_counter() + seconds, 0
-    while turn < (rounds or 3) or (rounds is None and time.perf_counter() < deadline):
-        turn += 1
-        for case, taken in zip(cases, times, strict=True):
-            start = time.perf_counter()
-            case(turn)
-            taken.append(time.perf_counter() - start)
-    return [min(taken) for taken in times]
+    turns, deadline = Turns(cases), time.perf_counter() + (0 if rounds else seconds)
+    while turns.taken < (rounds or MIN_ROUNDS) or time.perf_counter() < deadline:
+        turns.take()
+    return turns.fastest()
+
+
+def relative_error(result: object, expected: object) -> float:
+    """The largest norm of a tensor's error over the norm of what was expected. NaN wins."""
+    errors = []
+    for got, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
+        assert got.shape == wanted.shape
+        errors.append((got.detach().float() - wanted).norm() / wanted.float().norm())
+    return torch.stack(errors).max().item()
 
 
 def _resident_bytes() -> int:

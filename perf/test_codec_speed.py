@@ -1,64 +1,55 @@
 import pytest
 import torch
 
-import lowp_ops  # noqa: F401
-
+import cases
 from inputs import SIZE, normal, rotated, short_name
 
 ops = torch.ops.lowp
 BLOCKS = {"tensor": None, "row": [1, -1], "column": [-1, 1], "128": [1, 128]}
 
 
-def copy_baseline(x):
-    source, target = rotated(x), rotated(x)
-    return lambda turn: target(turn).copy_(source(turn))
+@pytest.fixture(params=[torch.bfloat16, torch.float32], ids=short_name)
+def dtype(request):
+    return request.param
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
-@pytest.mark.parametrize(
-    ("per", "rounding"), [*((per, "nearest") for per in BLOCKS), ("tensor", "hybrid")]
-)
-def test_quantize(compare, dtype, per, rounding):
-    x = rotated(normal(SIZE, SIZE, dtype=dtype))
-    has_target = rounding == "nearest" and per in ("tensor", "row")
-    compare(
-        lambda turn: ops.hifloat8_quantize(x(turn), 15.0, BLOCKS[per], rounding=rounding),
-        copy_baseline(x(0)),
-        work=f"quantize {short_name(dtype)} per {per}, {rounding}",
-        against="copy_",
-        target={torch.bfloat16: 1.5, torch.float32: 1.25}[dtype] if has_target else None,
-    )
+@pytest.fixture
+def against_copy(compare, dtype):
+    def run(ours, copy, work, target=None, is_main=False):
+        names = {"table": "codec", "work": work, "column": short_name(dtype)}
+        options = {"targets": {"`copy_`": target}, "is_main": is_main, "rounds": 60}
+        compare(ours, {"`copy_`": copy}, **options, **names)
+
+    return run
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short_name)
-def test_dequantize(compare, dtype):
+@pytest.mark.parametrize("per", BLOCKS)
+def test_quantize(against_copy, dtype, per):
+    target = {"target": 1.25, "is_main": True} if per in ("tensor", "row") else {}
+    against_copy(*cases.quantize(dtype, BLOCKS[per]), f"quantize per {per}", **target)
+
+
+def test_hybrid_rounding(against_copy, dtype):
+    against_copy(*cases.quantize(dtype, rounding="hybrid"), "quantize per tensor, hybrid rounding")
+
+
+def test_dequantize(against_copy, dtype):
     x = normal(SIZE, SIZE, dtype=dtype)
     codes, scale = ops.hifloat8_quantize(x)
     codes = rotated(codes)
-    compare(
+    against_copy(
         lambda turn: ops.hifloat8_dequantize(codes(turn), scale, dtype),
-        copy_baseline(x),
-        work=f"dequantize to {short_name(dtype)}",
-        against="copy_",
+        cases.copy(x),
+        "dequantize",
         target=0.9,
     )
 
 
-def test_amax(compare):
-    x = rotated(normal(SIZE, SIZE))
-    compare(
-        lambda turn: ops.hifloat8_amax(x(turn)),
-        copy_baseline(x(0)),
-        work="amax bf16",
-        against="copy_",
-    )
+def test_amax(against_copy, dtype):
+    x = rotated(normal(SIZE, SIZE, dtype=dtype))
+    against_copy(lambda turn: ops.hifloat8_amax(x(turn)), cases.copy(x(0)), "amax")
 
 
-def test_encode(compare):
-    x, scale = rotated(normal(SIZE, SIZE)), torch.tensor(0.3)
-    compare(
-        lambda turn: ops.hifloat8_encode(x(turn), scale),
-        copy_baseline(x(0)),
-        work="encode bf16",
-        against="copy_",
-    )
+def test_encode(against_copy, dtype):
+    x, scale = rotated(normal(SIZE, SIZE, dtype=dtype)), torch.tensor(0.3)
+    against_copy(lambda turn: ops.hifloat8_encode(x(turn), scale), cases.copy(x(0)), "encode")

@@ -1,18 +1,21 @@
+"""Frozen layers in each mode, and generation. SmolLM2 is downloaded from Hugging Face."""
+
 import copy
-import itertools
 
 import pytest
 import torch
 import transformers
-from optimum import quanto
-from torch import nn
 
 import lowp_ops
 
-from inputs import SIZE, normal
+import cases
+import peers
+from inputs import SIZE, linear_layer, normal, rotated
+from memory import SMOLLM2
 
-MODES = ["row", "tensor", "static", None]
-LAYERS = 8  # taken in turns, so that no weight stays in the cache
+MODES = {'`"row"`': "row", '`"tensor"`': "tensor", '`"static"`': "static", "`None`": None}
+LAYER_TARGETS = {"bf16": 0.5, "quanto qint8": 1.0}
+NEW_TOKENS = 16
 
 
 @pytest.fixture(autouse=True)
@@ -21,35 +24,33 @@ def _no_grad():
         yield
 
 
-def float_layers():
-    layer = nn.Linear(SIZE, SIZE, bias=False, device="meta")
-    layer.weight = nn.Parameter(normal(SIZE, SIZE))
-    return nn.Sequential(*(copy.deepcopy(layer) for _ in range(LAYERS)))
+@pytest.fixture(scope="module")
+def weight():
+    return normal(SIZE, SIZE)
 
 
-def in_turns(layers, x):
-    layers = list(layers)
-    return lambda turn: layers[turn % LAYERS](x)
+@pytest.fixture(scope="module")
+def baselines(weight):
+    return {peer: rotated(peers.LAYERS[peer](weight), weight.numel()) for peer in LAYER_TARGETS}
 
 
-@pytest.mark.parametrize("baseline", ["bf16 nn.Linear", "quanto int8"])
-@pytest.mark.parametrize(("activations", "group_size"), list(itertools.product(MODES, [None, 128])))
-def test_frozen_layer(compare, activations, group_size, baseline):
-    x, ours, theirs = normal(1, SIZE), float_layers(), float_layers()
-    if activations == "static":
-        for layer in ours:
-            lowp_ops.calibrate(layer, [x])
-    lowp_ops.freeze(ours, activations=activations, group_size=group_size)
-    if baseline == "quanto int8":
-        quanto.quantize(theirs, weights=quanto.qint8)
-        quanto.freeze(theirs)
+@pytest.mark.parametrize("mode", MODES, ids=map(str, MODES.values()))
+@pytest.mark.parametrize("group_size", [None, 128])
+def test_frozen_layer(compare, weight, baselines, group_size, mode):
+    """One mode at a time: a second would find the first one's code in the cache."""
+    x, layer = normal(1, SIZE, seed=1), linear_layer(weight)
+    if MODES[mode] == "static":
+        lowp_ops.calibrate(layer, [x])
+    lowp_ops.freeze(layer, activations=MODES[mode], group_size=group_size)
     compare(
-        in_turns(ours, x),
-        in_turns(theirs, x),
-        work=f"frozen layer, {activations}, groups of {group_size}",
-        against=baseline,
-        target=1.0 if baseline == "quanto int8" else 0.5,
-        rounds=200,
+        cases.forward(rotated(layer, weight.numel()), x),
+        {peer: cases.forward(layers, x) for peer, layers in baselines.items()},
+        expected=x.float() @ weight.float().t(),
+        table="frozen modes",
+        work=f"frozen layer, groups of {group_size}" if group_size else "frozen layer",
+        column=mode,
+        targets=LAYER_TARGETS,
+        rounds=100,
     )
 
 
@@ -78,22 +79,35 @@ def llama_1b():
 
 
 def smollm2():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize(("build", "speedup", "rounds"), [(llama_1b, 1.8, 4), (smollm2, 1.0, 12)])
-@pytest.mark.parametrize("activations", ["row", None])
-def test_generate(compare, build, speedup, rounds, activations):
-    baseline = copy.deepcopy(build().eval())  # in memory, not mapped from a file
-    ours, prompt = copy.deepcopy(baseline), torch.arange(100, 108)[None]
-    lowp_ops.freeze(ours, activations=activations)
-    options = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False}
+@pytest.mark.parametrize(
+    ("name", "build", "speedup", "rounds"),
+    [("Llama 1B", llama_1b, 1.8, 2), ("SmolLM2", smollm2, 1.0, 4)],
+    ids=["llama_1b", "smollm2"],
+)
+def test_generate(compare, quick, name, build, speedup, rounds):
+    plain, prompt = copy.deepcopy(build().eval()), torch.arange(100, 108)[None]  # not a mapped file
+
+    def case(change=None, **options):
+        model = plain
+        if change:
+            change(model := copy.deepcopy(plain), **options)
+
+        def generate(turn):
+            tokens = 2 if quick or turn == 0 else NEW_TOKENS  # round 0 only warms up
+            length = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+            ids = model.generate(prompt, do_sample=False, **length)
+            assert ids.numel() == prompt.numel() + tokens
+
+        return generate
+
     compare(
-        lambda turn: ours.generate(prompt, **options),
-        lambda turn: baseline.generate(prompt, **options),
-        work=f"generate, {build.__name__}, {activations}",
-        against="bf16",
-        target=round(1 / speedup, 3),
+        {mode: case(lowp_ops.freeze, activations=MODES[mode]) for mode in ('`"row"`', "`None`")},
+        {"bf16": case(), "quanto qint8": case(peers.quanto_freeze)},
+        table="generation",
+        work=f"generate, {name}",
+        targets={"bf16": round(1 / speedup, 3)},
         rounds=rounds,
     )

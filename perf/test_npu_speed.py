@@ -13,7 +13,7 @@ CALLS = 10  # between waits, so that the wait is not what gets timed
 
 
 @pytest.fixture
-def race(compare):
+def against_vendor(compare):
     def repeated(call):
         def run(turn):
             for _ in range(CALLS):
@@ -24,29 +24,29 @@ def race(compare):
 
     def run(pair, work, against):
         with lowp_ops.use_backend("ascend"):
-            work = f"{CALLS} x {work}"
-            compare(repeated(pair.ours), repeated(pair.theirs), work=work, against=against)
+            names = {"table": "npu", "work": f"{CALLS} x {work}", "device": "npu"}
+            compare(repeated(pair.ours), {against: repeated(pair.theirs)}, rounds=100, **names)
 
     return run
 
 
 @pytest.mark.parametrize("mode", vendor.BLOCKS)
-def test_quantize(race, mode):
+def test_quantize(against_vendor, mode):
     x = normal(4 * SIZE, SIZE).to("npu")  # with its codes, more than L2 holds
-    race(vendor.dynamic_quant(x, mode), f"quantize bf16 {mode}", "npu_dynamic_quant")
+    against_vendor(vendor.dynamic_quant(x, mode), f"quantize bf16 {mode}", "npu_dynamic_quant")
 
 
 @pytest.mark.parametrize(
     ("layout", "m"), [("NT", 1), ("NT", 128), ("NT", SIZE), ("NN", SIZE), ("TN", SIZE)]
 )
-def test_matmul(race, layout, m):
+def test_matmul(against_vendor, layout, m):
     pair = vendor.quant_matmul(torch.device("npu"), layout, m, SIZE, SIZE)
-    race(pair, f"{layout} {m} x {SIZE} x {SIZE}", "npu_quant_matmul")
+    against_vendor(pair, f"{layout} {m} x {SIZE} x {SIZE}", "npu_quant_matmul")
 
 
 @pytest.mark.parametrize("layout", ["NT", "NN", "TN"])
 @pytest.mark.parametrize("rows", [8, 512])
-def test_grouped_matmul(race, layout, rows):
+def test_grouped_matmul(against_vendor, layout, rows):
     counts = [rows // 2, rows, 0, 5 * rows // 2] * 8
     pair = vendor.grouped_matmul(torch.device("npu"), layout, counts, SIZE // 2, SIZE)
-    race(pair, f"grouped {layout}, 32 of about {rows} rows", "npu_grouped_matmul")
+    against_vendor(pair, f"grouped {layout}, 32 of about {rows} rows", "npu_grouped_matmul")

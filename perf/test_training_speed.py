@@ -1,4 +1,4 @@
-"""Whole training steps of transformers models. SmolLM2 is downloaded from Hugging Face."""
+"""Training with each recipe. SmolLM2 is downloaded from Hugging Face."""
 
 import contextlib
 import copy
@@ -9,7 +9,10 @@ import transformers
 
 import lowp_ops
 
+import cases
 from memory import SMOLLM2, language_model
+
+RECIPES = ["tensorwise", "rowwise", "direct", "delayed"]
 
 
 def training_step(model, loss_of, context=contextlib.nullcontext):
@@ -26,47 +29,67 @@ def training_step(model, loss_of, context=contextlib.nullcontext):
     return step
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "direct", "delayed"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
-def test_smollm2_step(compare, recipe, dtype):
+def converted(model, *recipe, **options):
+    model = copy.deepcopy(model)
+    lowp_ops.convert(model, *recipe, **options)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("dtype", "against", "recipes"),
+    [(torch.bfloat16, "bf16", RECIPES), (torch.float32, "bf16 autocast", RECIPES[:1])],
+    ids=["bf16", "autocast"],
+)
+def test_smollm2_step(compare, dtype, against, recipes):
     plain, loss_of = language_model(SMOLLM2, dtype, 4, 128)
-    converted = copy.deepcopy(plain)
-    lowp_ops.convert(converted, recipe)
     compare(
-        training_step(converted, loss_of),
-        training_step(plain, loss_of),
-        work=f"SmolLM2-135M step, {recipe}",
-        against="bf16 parameters" if dtype == torch.bfloat16 else "bf16 autocast",
-        target=1.25,
-        rounds=5,
+        {f"`{each}`": training_step(converted(plain, each), loss_of) for each in recipes},
+        {against: training_step(plain, loss_of)},
+        table="training",
+        work="SmolLM2 step" + ", autocast" * (dtype == torch.float32),
+        targets={against: 1.25},
+        rounds=3,
     )
 
 
-@pytest.mark.parametrize("convert", [False, True])
-def test_smollm2_step_with_compression(compare, convert):
+def test_smollm2_step_with_compression(compare):
     plain, loss_of = language_model(SMOLLM2, torch.bfloat16, 4, 128)
-    ours = copy.deepcopy(plain)
-    if convert:
-        lowp_ops.convert(ours, keep_weight=False)
+    models = {
+        "not converted": copy.deepcopy(plain),
+        "`tensorwise`": converted(plain, keep_weight=False),
+    }
+    compress = lowp_ops.compress_saved_tensors
     compare(
-        training_step(ours, loss_of, lowp_ops.compress_saved_tensors),
-        training_step(plain, loss_of),
-        work=f"SmolLM2-135M step, compressed{', converted' if convert else ''}",
-        against="bf16 parameters",
-        rounds=5,
+        {name: training_step(model, loss_of, compress) for name, model in models.items()},
+        {"bf16": training_step(plain, loss_of)},
+        table="training",
+        work="SmolLM2 step, `compress_saved_tensors`",
+        rounds=2,
     )
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
-def test_experts_forward_and_backward(compare, recipe):
+def test_linear(compare):
+    training = cases.Training(512)
+    compare(
+        training.ours("rowwise"),  # the default recipe is beside its peers
+        {"bf16": training.case()},
+        expected=training.expected(),
+        table="training",
+        work="`linear`, 512 rows",
+        column="`rowwise`",
+        targets={"bf16": 1.05},
+        is_main=True,
+        rounds=8,
+    )
+
+
+def test_experts(compare):
     config = transformers.MixtralConfig(
         hidden_size=1024, intermediate_size=1024, experts_implementation="grouped_mm"
     )
     plain = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config).bfloat16()
     for parameter in plain.parameters():
         torch.nn.init.normal_(parameter, std=0.02)
-    converted = copy.deepcopy(plain)
-    lowp_ops.convert(converted, recipe)
     x, grad = torch.randn(2, 512, 1024).bfloat16()
     weights, ids = torch.rand(512, config.num_local_experts).topk(2)
     x.requires_grad_()
@@ -76,9 +99,9 @@ def test_experts_forward_and_backward(compare, recipe):
         return lambda turn: torch.autograd.grad(experts(x, ids, weights), inputs, grad)
 
     compare(
-        step(converted),
-        step(plain),
-        work=f"Mixtral experts fwd + bwd, {recipe}",
-        against="bf16 grouped_mm",
+        {f"`{each}`": step(converted(plain, each)) for each in RECIPES[:2]},
+        {"bf16": step(plain)},
+        table="training",
+        work="Mixtral experts",
         rounds=10,
     )

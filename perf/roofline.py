@@ -1,0 +1,54 @@
+"""Plots the NT matmuls under the measured ceilings."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, ScalarFormatter
+
+from rows import Row, select
+
+_OURS, _THEIRS, _ROOF = "#0b62c4", "#d9730d", "0.35"
+
+
+def _panel(axes: Axes, rows: list[Row]) -> None:
+    [bandwidth], [peak] = (select(rows, table="ceilings", unit=x) for x in ("GB/s", "GFLOP/s"))
+    products = select(rows, table="matmul", column="NT")
+    left, right, ridge = 0.7, 4000, peak.ours / bandwidth.ours
+    axes.plot([left, ridge, right], [left * bandwidth.ours, peak.ours, peak.ours], color=_ROOF)
+    above = {"textcoords": "offset points", "color": _ROOF, "ha": "right"}
+    axes.annotate(f"{peak.ours:.0f} GFLOP/s", (right, peak.ours), (-4, 4), **above)
+    on_slope = (ridge / 3, peak.ours / 3)
+    axes.annotate(f"{bandwidth.ours:.0f} GB/s", on_slope, (-3, 5), **above)
+
+    ours = [(row.flops / row.bytes, row.flops / row.ours / 1e9) for row in products]
+    theirs = [(row.flops / row.baseline_bytes, row.flops / row.baseline / 1e9) for row in products]
+    axes.plot(*zip(*ours, strict=True), "o", color=_OURS, ms=5, label="hifloat8_matmul", zorder=3)
+    axes.plot(
+        *zip(*theirs, strict=True), "s", color=_THEIRS, ms=4, label="torch.mm, bf16", zorder=3
+    )
+    for row, here, there in zip(products, ours, theirs, strict=True):
+        axes.plot(*zip(here, there, strict=True), color="0.75", lw=0.8)
+        m = row.work.rpartition(" ")[2]
+        if m != "3":  # too close to its neighbours
+            text = f"M = {m}" if m == "1" else m
+            axes.annotate(text, there, (1, -11), textcoords="offset points", fontsize=8)
+    axes.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOP for each byte moved")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(ScalarFormatter())
+        axis.set_minor_formatter(NullFormatter())
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="0.92")
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    counts = sorted({row.threads for row in select(rows, table="ceilings")})
+    figure = Figure(figsize=(4.2 * len(counts), 3.4), dpi=100, layout="constrained")
+    [panels] = figure.subplots(1, len(counts), sharey=True, squeeze=False)
+    for axes, threads in zip(panels, counts, strict=True):
+        _panel(axes, select(rows, threads=threads))
+        axes.set_title("One thread" if threads == 1 else f"{threads} threads", fontsize=10)
+    panels[0].set_ylabel("GFLOP/s")
+    panels[0].margins(y=0.1)
+    panels[0].legend(loc="lower right", frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,149 @@
+"""Beside the other 8-bit libraries, on the layers of real models. Every result is checked."""
+
+import itertools
+
+import pytest
+import torch
+
+import lowp_ops
+
+import cases
+import measure
+import peers
+from inputs import (
+    LAYERS,
+    QWEN3_EXPERTS,
+    QWEN3_ROUTES,
+    SIZE,
+    linear_layer,
+    normal,
+    rotated,
+    shape_name,
+)
+
+ops = torch.ops.lowp
+# The slowest peers would take minutes on Llama's up projection, so these have its query projection.
+SMALLER_LAYERS = LAYERS | {"Llama-3-8B": (SIZE, SIZE)}
+CODEC = (
+    lambda x: ops.hifloat8_quantize(x, 15.0, [1, -1]),
+    lambda stored: ops.hifloat8_dequantize(*stored, torch.bfloat16),
+)
+
+
+@pytest.fixture(autouse=True)
+def _compile_afresh():
+    torch.compiler.reset()
+
+
+def applied(function, inputs):
+    return lambda turn: function(inputs(turn))
+
+
+@pytest.mark.parametrize("name", SMALLER_LAYERS)
+def test_quantize(compare, threads, name):
+    x, quantizers = rotated(normal(*SMALLER_LAYERS[name])), {}
+    for peer, (quantize, dequantize) in ({"": CODEC} | peers.CODECS).items():
+        assert measure.relative_error(dequantize(quantize(x(0))), x(0)) < measure.TOLERANCE, peer
+        quantizers[peer] = applied(quantize, x)
+    work = f"quantize {shape_name(name, x(0).shape)}"
+    compare(quantizers.pop(""), quantizers, table="codec peers", work=work)
+
+
+@pytest.mark.parametrize("name", SMALLER_LAYERS)
+def test_dequantize(compare, threads, name):
+    x = normal(*SMALLER_LAYERS[name])
+    dequantizers = {
+        peer: applied(dequantize, rotated(quantize(x), x.numel()))
+        for peer, (quantize, dequantize) in ({"": CODEC} | peers.CODECS).items()
+    }
+    work = f"dequantize {shape_name(name, x.shape)}"
+    compare(dequantizers.pop(""), dequantizers, expected=x, table="codec peers", work=work)
+
+
+@pytest.fixture(scope="module", params=LAYERS)
+def layers(request):
+    weight = normal(*LAYERS[request.param])
+    ours = linear_layer(weight)
+    lowp_ops.freeze(ours)
+    built = {"": ours} | {peer: build(weight) for peer, build in peers.LAYERS.items()}
+    copies = {peer: rotated(layer, weight.numel()) for peer, layer in built.items()}
+    return shape_name(request.param, weight.shape), weight.float(), copies
+
+
+@pytest.mark.parametrize("m", [1, 16, 512])
+@torch.no_grad()
+def test_frozen_layer(compare, layers, threads, m):
+    name, weight, copies = layers
+    x = normal(m, weight.shape[1], seed=1)
+    calls = {peer: cases.forward(each, x) for peer, each in copies.items()}
+    work = f"{name}, M = {m}"
+    compare(calls.pop(""), calls, expected=x.float() @ weight.t(), table="layer peers", work=work)
+
+
+@pytest.fixture(scope="module")
+def experts():
+    count, n, k = QWEN3_EXPERTS
+    weight = normal(n, k) * torch.linspace(0.5, 2, count).bfloat16()[:, None, None]
+    looped = {
+        peer: [peers.LAYERS[peer](each) for each in weight] for peer in ("int8pack", "quanto qint8")
+    }
+    return weight, ops.hifloat8_quantize(weight, 15.0, [1, 1, -1]), looped
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 512])
+@torch.no_grad()
+def test_experts(compare, experts, threads, tokens):
+    """Each round has other routes. The int8 peers have no grouped op, so they loop."""
+    weight, (codes, scale), looped = experts
+    x = normal(tokens * QWEN3_ROUTES, weight.shape[2], seed=1)
+    draws = torch.rand(64, tokens, len(weight), generator=torch.Generator().manual_seed(0))
+    routes = draws.topk(QWEN3_ROUTES).indices
+    counts = [each.flatten().bincount(minlength=len(weight)) for each in routes]
+    all_ends = [each.cumsum(0, dtype=torch.int32) for each in counts]
+
+    def ends(turn):
+        return all_ends[turn % len(all_ends)]
+
+    def ours(turn):
+        x_codes, x_scale = ops.hifloat8_quantize(x, 15.0, [1, -1])
+        return ops.hifloat8_grouped_matmul(
+            x_codes, codes, ends(turn), x_scale, scale, "NT", 0, x.dtype
+        )
+
+    def loop(layers):
+        def run(turn):
+            spans = zip(layers, itertools.pairwise([0, *ends(turn).tolist()]), strict=True)
+            return torch.cat([layer(x[start:end]) for layer, (start, end) in spans if end > start])
+
+        return run
+
+    compare(
+        ours,
+        {"bf16": lambda turn: torch._grouped_mm(x, weight.mT, ends(turn))}
+        | {peer: loop(layers) for peer, layers in looped.items()},
+        expected=loop([lambda x, w=w: x.float() @ w.float().t() for w in weight])(0),
+        table="expert peers",
+        work=f"{tokens} token{'s' * (tokens > 1)}",
+    )
+
+
+@pytest.mark.parametrize("name", SMALLER_LAYERS)
+def test_training(compare, threads, name):
+    training = cases.Training(512, *SMALLER_LAYERS[name])
+    has_targets = name == "Llama-3-8B"
+    compare(
+        training.ours(),
+        {
+            "bf16": training.case(),
+            "torchao": training.case(peers.torchao_convert),
+            "torchao, compiled": training.case(
+                peers.torchao_convert, peers.compiled(lambda layer, x: layer(x))
+            ),
+        },
+        expected=training.expected(),
+        table="training peers",
+        work=f"`linear`, {shape_name(name, SMALLER_LAYERS[name])}",
+        targets={"bf16": 1.05, "torchao, compiled": 0.25} if has_targets else None,
+        is_main=has_targets,
+        rounds=5 if threads == 1 else 3,
+    )
