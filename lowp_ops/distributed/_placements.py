@@ -71,7 +71,9 @@ def localize(tensor: Tensor, mesh: DeviceMesh, splits: Splits | None = None) -> 
             return tensor
         tensor = DTensor.from_local(tensor, mesh, run_check=False)
     if list(tensor.placements) != placements:
-        tensor = tensor.redistribute(placements=placements)
+        # Under no_grad, torch 2.11 cannot redistribute a tensor that requires grad.
+        source = tensor.detach() if tensor.requires_grad else tensor
+        tensor = source.redistribute(placements=placements)
     local = local_part(tensor)
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
