@@ -25,14 +25,18 @@ def fenced(tensor):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_codec_at_the_end_of_memory(native, dtype):
-    for width, block in itertools.product([1, 7, 33, 65, 1031], [None, [1, -1], [-1, 1]]):
-        x = fenced(torch.randn(2, width).to(dtype))
+    whole_axes = itertools.product([1, 7, 33, 65, 1031], [None, [1, -1], [-1, 1]])
+    groups = [(41 * group, [1, group]) for group in (3, 16, 33)]
+    for (width, block), transposed in itertools.product([*whole_axes, *groups], [False, True]):
+        x = torch.randn(6, width).to(dtype)
+        x = fenced(x.t()).t() if transposed else fenced(x)
         expected_codes, expected_scale = oracle.quantize(x, 15.0, block)
         codes, scale = fenced(expected_codes * 0), fenced(expected_scale * 0)
         cpu.quantize(x, 15.0, "nearest", None, codes, scale)
         assert_same_bits(codes, expected_codes)
-        cpu.dequantize(codes, scale, x)
-        assert_same_bits(x, oracle.dequantize(codes, scale, dtype))
+        out = fenced(x)
+        cpu.dequantize(fenced(codes.t()).t() if transposed else codes, scale, out)
+        assert_same_bits(out, oracle.dequantize(codes, scale, dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2])

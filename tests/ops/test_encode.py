@@ -70,6 +70,20 @@ def test_random_float32_patterns(ops, rounding):
     assert_same_bits(ops.encode(x, rounding=rounding), oracle.encode(x, None, rounding))
 
 
+def test_hybrid_at_the_threshold_of_every_binade(ops):
+    # The dropped bits equal the threshold where the mantissa's last 14 bits repeat its first.
+    lows = torch.arange(1 << 10, dtype=torch.int32)
+    mantissas = []
+    for shift in (7, 8, 9, 10):
+        tied = lows
+        for _ in range(3):
+            tied = tied & ((1 << shift) - 1) | (tied & 0x3FFF) << shift
+        mantissas += [(tied + step) & 0x7FFFFF for step in (-1, 0, 1)]
+    exponents = torch.arange(127 - 25, 127 + 18, dtype=torch.int32)[:, None]
+    x = (exponents << 23 | torch.cat(mantissas).unique()).view(torch.float32)
+    assert_same_bits(ops.encode(x, rounding="hybrid"), oracle.encode(x, None, "hybrid"))
+
+
 def test_documented_edges(ops):
     cases = {
         1.0625: 0x09,

@@ -82,6 +82,39 @@ def test_tensors_of_many_tiles(ops, shape, block, style):
     check_codec(ops, uneven(shape, torch.float32), block, valid=shape[0] // 2 + 1, style=style)
 
 
+NATIVE_WALKS = {
+    "short rows, joined": ((4099, 17), [-1, 1]),
+    "short rows in blocks": ((3000, 12), [50, 4]),
+    "short rows in groups": ((3000, 12), [1, 4]),
+    "short rows, a scale for several": ((3000, 12), [6, -1]),
+    "maxima merged down and across": ((520, 4163), [-1, 1]),
+    "blocks that straddle tiles": ((260, 4200), [-1, 600]),
+    "groups of a register": ((9, 4112), [1, 16]),
+    "groups just past a register": ((9, 4125), [1, 33]),
+    "groups down the columns": ((256, 1100), [32, 1]),
+    "blocks across a third axis": ((4, 6, 10, 300), [2, 3, -1, 100]),
+}
+
+
+@pytest.mark.parametrize("walk", NATIVE_WALKS)
+def test_each_native_walk(native, walk):
+    shape, block = NATIVE_WALKS[walk]
+    x = uneven(shape, torch.float32)
+    cases = [("contiguous", None), ("transposed", shape[0] // 2 + 1), ("padded", None)]
+    for dtype, (style, valid) in zip(FLOATS, cases, strict=True):
+        check_codec(native, x.to(dtype), block, valid=valid, style=style)
+
+
+@pytest.mark.parametrize("rows", [1024, 1031])
+def test_a_transposed_output_too_large_for_the_cache(native, rows):
+    x = uneven((3, rows), torch.bfloat16)
+    expected, scale = oracle.quantize(x)
+    codes = native.quantize(x.repeat(2752, 1).t())[0]
+    assert torch.equal(codes, expected.repeat(2752, 1).t())
+    values = native.dequantize(codes.t(), scale, x.dtype)
+    assert torch.equal(values, oracle.dequantize(expected, scale, x.dtype).repeat(2752, 1))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_output_too_large_for_the_cache(native, dtype):
     rows = uneven((3, 1031), dtype)

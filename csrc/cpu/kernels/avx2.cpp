@@ -18,7 +18,9 @@ LOWP_INLINE __m128i narrow(Words halves) {
   return _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
 }
 
-void store_uncached(char* target, Words value) { store(target, value); }
+void store_uncached(char* target, Words value) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(target), __m256i(value));
+}
 
 Words load_halves(const char* source, int64_t count) {
   return Words(_mm256_cvtepu16_epi32(load_prefix<__m128i>(source, 2 * count)));

@@ -7,50 +7,133 @@
 namespace lowp {
 namespace {
 
-// Encoding, by an exponent's distance from zero. Mantissas are in sixteenths.
-constexpr Table kHalfStep([](int distance) { return 8 >> hif8::mantissa_width(distance); });
-constexpr Table kUpperBinade([](int distance) { return hif8::binade_code(distance); });
-constexpr Table kLowerBinade([](int distance) { return hif8::binade_code(-distance); });
+typedef uint16_t HalfWords __attribute__((vector_size(kChunk)));
+typedef uint8_t UnsignedBytes __attribute__((vector_size(kChunk)));
 
-Words encode_chunk(const Ints (&quotients)[4], bool saturate) {
-  __m256i signed_tops[2], exponents[2], mantissas[2];
-  LOWP_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    signed_tops[i] =
-        _mm256_packs_epi32(__m256i(quotients[2 * i] >> 16), __m256i(quotients[2 * i + 1] >> 16));
-    exponents[i] = __m256i(((Shorts(signed_tops[i]) >> 7) & 0xFF) - 127);
-    mantissas[i] = __m256i((Shorts(signed_tops[i]) >> 3) & 0xF);
+// Byte i of each of 32 words, in an order that `codes_of` undoes.
+struct Planes {
+  Bytes byte[4];
+
+  template <class Vector>
+  LOWP_INLINE explicit Planes(const Vector (&words)[4]) {
+    static constexpr Table kByPlane([](int at) { return at % 4 * 4 + at / 4; });
+    __m256i sorted[4];
+    LOWP_UNROLL
+    for (int i = 0; i < 4; ++i)
+      sorted[i] = _mm256_shuffle_epi8(__m256i(words[i]), kByPlane.vector());
+    const __m256i low[2] = {_mm256_unpacklo_epi32(sorted[0], sorted[1]),
+                            _mm256_unpacklo_epi32(sorted[2], sorted[3])};
+    const __m256i high[2] = {_mm256_unpackhi_epi32(sorted[0], sorted[1]),
+                             _mm256_unpackhi_epi32(sorted[2], sorted[3])};
+    byte[0] = Bytes(_mm256_unpacklo_epi64(low[0], low[1]));
+    byte[1] = Bytes(_mm256_unpackhi_epi64(low[0], low[1]));
+    byte[2] = Bytes(_mm256_unpacklo_epi64(high[0], high[1]));
+    byte[3] = Bytes(_mm256_unpackhi_epi64(high[0], high[1]));
   }
+};
+
+LOWP_INLINE Bytes plus(Bytes a, Bytes b) { return Bytes(UnsignedBytes(a) + UnsignedBytes(b)); }
+
+LOWP_INLINE Bytes where_negative(Bytes condition, Bytes then, Bytes otherwise) {
+  return Bytes(_mm256_blendv_epi8(__m256i(otherwise), __m256i(then), __m256i(condition)));
+}
+
+struct Quotients : Planes {
+  static constexpr int8_t kLowest = hif8::kMinExponent - 2;  // this and all below round to zero
+  Bytes special, exponent, mantissa;                         // the mantissa is in 128ths
+  Bytes distance;  // of the exponent from zero, as an index. From 16 on it looks up a 0.
+
+  LOWP_INLINE explicit Quotients(const Ints (&quotients)[4]) : Planes(quotients) {
+    const UnsignedBytes biased = UnsignedBytes(plus(byte[3], byte[3])) - UnsignedBytes(byte[2] < 0);
+    const UnsignedBytes zero = {};
+    special = biased == 255;
+    exponent = Bytes(lesser(greater(biased, zero + uint8_t(127 + kLowest)), zero + 143) - 127);
+    mantissa = byte[2] & 127;
+    distance = plus(magnitude_of(exponent), Bytes(zero + 0x70));
+  }
+  LOWP_INLINE Bytes below_smallest() const { return exponent == int8_t(kLowest + 1); }
+};
+
+// The top three bits of a mantissa are cut to its width, and marked with that, to look up its
+// value.
+constexpr Table kWidthMask([](int distance) {
+  return 7 << (3 - hif8::mantissa_width(distance)) & 7;
+});
+constexpr Table kWidthMark([](int distance) { return distance < 4 ? 0 : distance < 8 ? 8 : 9; });
+constexpr Table kMantissa([](int at) { return at < 8 ? at : at % 8 >> (1 + at % 2); });
+constexpr Table kUpperBinade([](int exponent) { return hif8::binade_code(exponent); });
+constexpr Table kLowerBinade([](int at) { return hif8::binade_code(at - 16); });
+
+// Truncates `rounded`, a mantissa whose top bit carries into the exponent.
+LOWP_INLINE Words codes_of(const Quotients& q, Bytes rounded, bool saturate) {
   const Bytes zero = {};
-  const Bytes sign = Bytes(_mm256_packs_epi16(signed_tops[0], signed_tops[1])) & -128;
-  // Packing turns Inf's exponent into 127, so the wide lanes must tell it apart.
-  const Bytes special = Bytes(_mm256_packs_epi16(__m256i(Shorts(exponents[0]) == 128),
-                                                 __m256i(Shorts(exponents[1]) == 128)));
-  Bytes exponent = lesser(Bytes(_mm256_packs_epi16(exponents[0], exponents[1])), zero + 16);
-  Bytes mantissa = Bytes(_mm256_packs_epi16(mantissas[0], mantissas[1]));
-  const Bytes nan = special & (mantissa > 0);
-
-  mantissa += exponent < hif8::kMinNormalExponent ? zero + 8 : kHalfStep[magnitude_of(exponent)];
-  const Bytes carry = (mantissa > 15) | (exponent == hif8::kMinExponent - 1);
-  exponent -= carry;
-  mantissa &= ~carry;
-
-  const Bytes distance = magnitude_of(exponent);
-  const auto halved = [](Bytes value) LOWP_INLINE_LAMBDA { return Bytes(Shorts(value) >> 1) & 7; };
-  mantissa = halved(mantissa);
-  mantissa = distance > 3 ? halved(mantissa) : mantissa;
-  mantissa = distance > 7 ? halved(mantissa) : mantissa;
-  Bytes code = (exponent < 0 ? kLowerBinade[distance] : kUpperBinade[distance]) | mantissa;
-  code = exponent < hif8::kMinNormalExponent ? greater(exponent + 23, zero) : code;
-  const Bytes overflow = (exponent > hif8::kMaxExponent) | (code == hif8::kInf);
-  const Bytes largest = Bytes(_mm256_set1_epi8(saturate ? hif8::kMax : hif8::kInf)) | (special & 1);
-  code = Bytes(_mm256_blendv_epi8(__m256i(code), __m256i(largest), __m256i(overflow)));
-  code = ((code | (sign & (code > 0))) & ~nan) | (nan & -128);
-  // Undoes the packs, which work within 128-bit halves.
+  const Bytes exponent = q.exponent - (rounded < 0);
+  const Bytes top_bits = Bytes(Shorts(rounded) >> 4);
+  const Bytes mantissa = kMantissa[(top_bits & kWidthMask[q.distance]) | kWidthMark[q.distance]];
+  Bytes code =
+      where_negative(exponent, kLowerBinade[exponent + 16], kUpperBinade[exponent]) | mantissa;
+  code = greater(code, lesser(exponent + 23, zero + 7));  // the values with no mantissa
+  const Bytes largest =
+      Bytes(_mm256_set1_epi8(saturate ? hif8::kMax : hif8::kInf)) | (q.special & 1);
+  code = where_negative(15 - exponent - mantissa, largest, code);
+  code |= Bytes(_mm256_sign_epi8(__m256i(q.byte[3] & -128), __m256i(code)));  // zero has no sign
+  code = where_negative(q.special & plus(q.mantissa, q.mantissa), zero + -128, code);
   return Words(_mm256_permutevar8x32_epi32(__m256i(code), __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
-constexpr CodecKernels kAvx2Codec = kCodec;
+// In 128ths, less that of a binade with no mantissa.
+constexpr Table kHalfStep([](int distance) { return (64 >> hif8::mantissa_width(distance)) - 64; });
+
+Words encode_chunk(const Ints (&quotients)[4], bool saturate) {
+  const Quotients q(quotients);
+  return codes_of(q, plus(q.mantissa, kHalfStep[q.distance] + 64) | q.below_smallest(), saturate);
+}
+
+// What hybrid rounding adds to a mantissa. The central binades round to nearest either way.
+constexpr Table kToGoDown([](int distance) { return distance < 4 ? 8 : 0; });
+constexpr Table kToGoUp([](int distance) {
+  return (distance < 4 ? 8 : 128 >> hif8::mantissa_width(distance)) - 128;
+});
+// Shifts bits 23 to 8 of a quotient until only the dropped ones are left, less that factor at width
+// 0.
+constexpr Table kDropFactor([](int distance) { return (2 << hif8::mantissa_width(distance)) - 2; });
+constexpr Table kBit7([](int distance) { return hif8::mantissa_width(distance) == 2 ? 4 : 0; });
+
+struct Avx2Codec : PlainCodec {
+  template <DType kType>
+  static LOWP_INLINE Words encode_hybrid(Ints (&quotients)[4], const Words (&sources)[4],
+                                         bool saturate) {
+    const Quotients q(quotients);
+    const Bytes zero = {};
+    // Below the smallest value, the hidden bit is dropped too.
+    const Bytes factor = kDropFactor[q.distance] + 2 + q.below_smallest(), top = q.byte[2] | -128;
+    const Bytes last_bit = kBit7[q.distance] & (q.byte[0] < 0);
+    __m256i up[2];
+    LOWP_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto pair = [&](Bytes low, Bytes high) LOWP_INLINE_LAMBDA {
+        return HalfWords(half ? _mm256_unpackhi_epi8(__m256i(low), __m256i(high))
+                              : _mm256_unpacklo_epi8(__m256i(low), __m256i(high)));
+      };
+      HalfWords dropped = pair(q.byte[1], top) * pair(factor, zero), threshold;
+      if constexpr (kType == DType::kFloat32) {
+        dropped |= pair(last_bit, zero);
+        threshold = pair(q.byte[0], q.byte[1]) << 2;
+        threshold |= HalfWords(threshold == 0) << 15;
+      } else {
+        const __m256i x =
+            _mm256_packus_epi32(__m256i(sources[2 * half]), __m256i(sources[2 * half + 1]));
+        threshold = HalfWords(x) << 15 | 0x4000;
+      }
+      up[half] = __m256i(dropped >= threshold);
+    }
+    const Bytes added = where_negative(Bytes(_mm256_packs_epi16(up[0], up[1])),
+                                       kToGoUp[q.distance] ^ -128, kToGoDown[q.distance]);
+    return codes_of(q, plus(q.mantissa, added), saturate);
+  }
+};
+
+constexpr CodecKernels kAvx2Codec = make_codec<Avx2Codec>();
 
 }  // namespace
 }  // namespace lowp

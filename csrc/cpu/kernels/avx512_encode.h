@@ -69,7 +69,9 @@ LOWP_INLINE Words codes_of(__m512i high, __m512i binade, __m512i steps, __mmask6
 // Byte 3 of each of 32 floats, then byte 2 of each.
 constexpr Table<64> kTopBytes([](int at) { return at % 32 * 4 + 3 - at / 32; });
 
-Words encode_chunk(const Ints (&quotients)[4], bool saturate) {
+// steps_of(index) looks up a table of steps.
+template <class Steps>
+LOWP_INLINE Words encode_by_steps(const Ints (&quotients)[4], bool saturate, Steps steps_of) {
   const auto top_bytes = [&](int i) LOWP_INLINE_LAMBDA {
     return _mm512_permutex2var_epi8(__m512i(quotients[i]), kTopBytes.vector(),
                                     __m512i(quotients[i + 1]));
@@ -82,7 +84,41 @@ Words encode_chunk(const Ints (&quotients)[4], bool saturate) {
   const __m512i binade = binade_of(exponent, 127 + kLowestExponent);
   const __mmask64 finite = _mm512_cmpneq_epi8_mask(exponent, bytes_of(0xFF));
   const __mmask64 nan = _mm512_mask_test_epi8_mask(~finite, sixteenths, sixteenths);
-  return codes_of(high, binade, kNearestSteps[kKind[binade] | sixteenths], finite, nan, saturate);
+  return codes_of(high, binade, steps_of(kKind[binade] | sixteenths), finite, nan, saturate);
+}
+
+Words encode_chunk(const Ints (&quotients)[4], bool saturate) {
+  return encode_by_steps(quotients, saturate,
+                         [](__m512i index) LOWP_INLINE_LAMBDA { return kNearestSteps[index]; });
+}
+
+constexpr Table<128> kStepsUp = steps_table(0), kStepsDown = steps_table(4);
+// By the last six bits of a biased exponent: the shift that leaves only the dropped bits. Below the
+// smallest value, the hidden bit is one of them.
+constexpr Table<64> kKeptBits([](int at) {
+  const int exponent = (at + 32) % 64 + 96 - 127;
+  return exponent == hif8::kMinExponent - 1 ? 8 : 9 + hif8::mantissa_width(exponent);
+});
+
+template <DType kType>
+LOWP_INLINE Words encode_hybrid_chunk(const Ints (&quotients)[4], const Words (&sources)[4],
+                                      bool saturate) {
+  __mmask16 up[4];
+  LOWP_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Words bits = Words(quotients[i]);
+    const Words kept = Words(
+        _mm512_maskz_permutexvar_epi8(0x1111111111111111, __m512i(bits >> 23), kKeptBits.vector()));
+    Words threshold = bits << 18;
+    threshold = threshold == 0 ? splat(1u << 31) : threshold;
+    if (kType != DType::kFloat32) threshold = sources[i] << 31 | 1u << 30;
+    up[i] = _mm512_cmpge_epu32_mask(__m512i((bits | 1 << 23) << kept), __m512i(threshold));
+  }
+  const __mmask64 all =
+      _mm512_kunpackd(_mm512_kunpackw(up[3], up[2]), _mm512_kunpackw(up[1], up[0]));
+  return encode_by_steps(quotients, saturate, [=](__m512i index) LOWP_INLINE_LAMBDA {
+    return _mm512_mask_blend_epi8(all, kStepsDown[index], kStepsUp[index]);
+  });
 }
 
 }  // namespace

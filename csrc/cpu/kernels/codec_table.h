@@ -19,19 +19,42 @@ struct Line {
   int64_t run;
 };
 
+// Contiguous rows, in bytes. A kernel prefetches `ahead` of each place that it touches.
+template <class Byte>
+struct Rows {
+  Byte* data;
+  int64_t stride;
+  int64_t ahead;
+};
+
+// Rows that all have the same scales. One of `in` and `out` holds codes, and the other `dtype`.
+struct Band {
+  Rows<const char> in;
+  Rows<char> out;
+  int64_t rows;
+  Line line;
+  DType dtype;
+  bool uncached;  // a hint: the output is too large to stay in the cache
+};
+
+// Rows shorter than this waste much of a register, unless they follow each other with no gap.
+constexpr int64_t kShortRow = 256;
+
 struct EncodeMode {
   bool hybrid;
   bool saturate;
-  bool uncached;  // a hint: the codes are too many to stay in the cache
 };
 
 struct CodecKernels {
   // Raises each run's entry of `maxima` to the float32 bits of its largest magnitude.
-  void (*amax)(const char* x, DType, const Line&, uint32_t* maxima);
-  void (*encode)(const char* x, DType, const Line&, const float* scales, EncodeMode, char* codes);
-  void (*decode)(const char* codes, const Line&, const float* scales, DType, char* out);
+  void (*amax)(const Band&, uint32_t* maxima);
+  // Replaces maxima by the scales that bring them to `target`.
+  void (*to_scales)(uint32_t* maxima, int64_t count, float target);
+  void (*encode)(const Band&, const float* scales, EncodeMode);
+  void (*decode)(const Band&, const float* scales);
   // Copies into contiguous rows. It may write up to a cache line past the end of each.
   void (*gather)(const Strided&, int64_t rows, int64_t columns, char* to, int64_t to_stride);
+  void (*copy)(const Band&);  // of bytes
 };
 
 }  // namespace lowp

@@ -105,6 +105,6 @@ void decode_quads(Words codes, Words (&values)[4]) {
 
 }  // namespace
 
-constexpr Kernels kPortableKernels = make_kernels<Float32Math<4, 2>>(kCodec);
+constexpr Kernels kPortableKernels = make_kernels<Float32Math<4, 2>>(make_codec<PlainCodec>());
 
 }  // namespace lowp
