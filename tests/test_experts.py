@@ -1,6 +1,7 @@
 """Converting transformers' mixtures of experts."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers.integrations import moe
 from transformers.integrations.moe import use_experts_implementation
 
 import lowp_ops
@@ -33,8 +35,13 @@ class Ungated(nn.Module):
         shapes = (4, 12, 32), (4, 32, 12), (4, 1)
         self.up_proj, self.down_proj, self.shift = (nn.Parameter(torch.empty(s)) for s in shapes)
 
-    def _apply_post_expert_norm(self, rows, ids):
-        return rows + self.shift[ids]
+    def post_expert_norm(self, rows):
+        return rows + self.shift[0]
+
+    if "_apply_post_expert_norm" in inspect.getsource(moe):  # transformers 5.20 calls the other
+
+        def _apply_post_expert_norm(self, rows, ids):
+            return rows + self.shift[ids]
 
     def forward(self, *args):
         raise AssertionError("batched_mm is its reference")

@@ -91,7 +91,10 @@ def route(
     rows = experts._apply_gate(rows) if up == "gate_up_proj" else experts.act_fn(rows)
     rows = project(experts, down, rows, ends)
     if getattr(experts, "has_post_expert_norm", False):
-        rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
+        if hasattr(experts, "_apply_post_expert_norm"):
+            rows = experts._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
+        else:  # as in transformers 5.20
+            rows = experts.post_expert_norm(rows)
 
     rows = rows.index_select(0, order.argsort()).view(tokens, top_k, rows.shape[1])
     weights = torch.where(is_routed, top_k_weights, 0)
