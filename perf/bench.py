@@ -21,7 +21,7 @@ from rows import RESULTS, ROOT
 
 METHOD = (
     "Each figure is the fastest of several rounds by the wall clock. Ours and its baselines take "
-    "turns in one process, on inputs that rotate through 128 MiB or more. glibc keeps freed "
+    "turns in one process, on weights that rotate through about 128 MiB. glibc keeps freed "
     "memory unless a row's allocator is 'default'. perf/rows.py lists the fields and defaults."
 )
 # The shell's settings would change what is measured.

@@ -1,11 +1,10 @@
 """The README's figures."""
 
 import cells
-from rows import Row, select
+from rows import Row, load_of_others, select
 
 CLIFF_TABLES = ("cliffs", "time growth", "scratch growth")
 PEER_TABLES = ("codec peers", "layer peers", "expert peers", "training peers")
-_SMOLLM2 = "SmolLM2-135M-Instruct"
 
 
 def _speed(rows: list[Row]) -> str:
@@ -28,7 +27,7 @@ def _speed(rows: list[Row]) -> str:
             for m in (1, 16, 512)
             for row in each("avx2", ["`avx2` matmul NT"], column=f"M = {m}")
         ],
-        ("Frozen Llama-3-8B layer, 1 / 16 / 512 tokens", "the fastest int8 or float8 peer"): [
+        ("Frozen Llama-3-8B layer, 1 / 16 / 512 tokens", "the fastest 8-bit peer"): [
             layer(m) for m in (1, 16, 512)
         ],
         ("Qwen3 MoE experts, 1 / 64 / 512 tokens", "bf16"): each(
@@ -69,17 +68,19 @@ def _losses(rows: list[Row]) -> str:
     )
 
 
-def text(hardware: dict, rows: list[Row]) -> str:
+def text(setup: dict, rows: list[Row]) -> str:
+    hardware, load = setup["hardware"], load_of_others(setup)
+    warning = f"Other work took {load:.0%} of the cores, so the times are rough.\n" * (load > 0.25)
     [loss], [step] = (
         select(rows, table="demo", work=work)
         for work in ("held-out loss after", "median step time")
     )
-    divergence = {row.work: f"{row.ours:.4f}" for row in select(rows, column=_SMOLLM2)}
+    divergence = {row.work: f"{row.ours:.4f}" for row in select(rows, table="divergence")}
     ours, float8 = divergence['HiF8, `"row"`'], divergence["float8 e4m3, a scale for each token"]
     weights, int8 = divergence["HiF8, weights only"], divergence["quanto int8, weights only"]
     return (
         f"From one run of `make bench`, on one core: {hardware['processor']}, "
-        f"tier `{hardware['tier']}`.\nLower is better, and losses are bold. "
+        f"tier `{hardware['tier']}`.\n{warning}Lower is better, and losses are bold. "
         "See [Performance](docs/performance.md) and [Accuracy](docs/accuracy.md).\n\n"
         f"{_speed(rows)}\n\n"
         f"- {_losses(rows)}\n"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
 from rows import Row, select
 
@@ -14,6 +14,7 @@ _OURS, _THEIRS, _ROOF = "#0b62c4", "#d9730d", "0.35"
 def _panel(axes: Axes, rows: list[Row]) -> None:
     [bandwidth], [peak] = (select(rows, table="ceilings", unit=x) for x in ("GB/s", "GFLOP/s"))
     products = select(rows, table="matmul", column="NT")
+    products = [row for row in products if row.work != "matmul, M = 3"]  # it would crowd the plot
     left, right, ridge = 0.7, 4000, peak.ours / bandwidth.ours
     axes.plot([left, ridge, right], [left * bandwidth.ours, peak.ours, peak.ours], color=_ROOF)
     above = {"textcoords": "offset points", "color": _ROOF, "ha": "right"}
@@ -30,10 +31,10 @@ def _panel(axes: Axes, rows: list[Row]) -> None:
     for row, here, there in zip(products, ours, theirs, strict=True):
         axes.plot(*zip(here, there, strict=True), color="0.75", lw=0.8)
         m = row.work.rpartition(" ")[2]
-        if m != "3":  # too close to its neighbours
-            text = f"M = {m}" if m == "1" else m
-            axes.annotate(text, there, (1, -11), textcoords="offset points", fontsize=8)
+        text = f"M = {m}" if m == "1" else m
+        axes.annotate(text, there, (1, -11), textcoords="offset points", fontsize=8)
     axes.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOP for each byte moved")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ScalarFormatter())
         axis.set_minor_formatter(NullFormatter())
@@ -47,7 +48,7 @@ def draw(rows: list[Row], path: Path) -> None:
     [panels] = figure.subplots(1, len(counts), sharey=True, squeeze=False)
     for axes, threads in zip(panels, counts, strict=True):
         _panel(axes, select(rows, threads=threads))
-        axes.set_title("One thread" if threads == 1 else f"{threads} threads", fontsize=10)
+        axes.set_title("One thread" if threads == 1 else f"All {threads} threads", fontsize=10)
     panels[0].set_ylabel("GFLOP/s")
     panels[0].margins(y=0.1)
     panels[0].legend(loc="lower right", frameon=False)

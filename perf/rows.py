@@ -67,5 +67,11 @@ def read(path: Path) -> tuple[dict[str, Any], list[Row]]:
     return stored["setup"], [Row(**fields) for fields in stored["rows"]]
 
 
+def load_of_others(setup: dict[str, Any]) -> float:
+    """The share of the cores that other work took during a run."""
+    available = sum(setup["seconds"].values()) * setup["hardware"]["threads"]
+    return setup["seconds_of_other_work"] / available
+
+
 def select(rows: Iterable[Row], **fields: object) -> list[Row]:
     return [row for row in rows if all(getattr(row, key) == each for key, each in fields.items())]

@@ -6,7 +6,7 @@ import cells
 import headline
 from cells import pivot
 from headline import CLIFF_TABLES, PEER_TABLES
-from rows import Row, select
+from rows import Row, load_of_others, select
 
 
 def _setup(setup: dict, rows: Sequence[Row]) -> str:
@@ -17,8 +17,7 @@ def _setup(setup: dict, rows: Sequence[Row]) -> str:
         f"{' / '.join(f'{row.ours:.0f}' for row in select(ceilings, unit=unit))} {unit}"
         for unit in ("GB/s", "GFLOP/s")
     )
-    seconds = sum(setup["seconds"].values())
-    load = setup["seconds_of_other_work"] / seconds / hardware["threads"]
+    seconds, load = sum(setup["seconds"].values()), load_of_others(setup)
     lines = {
         "Processor": f"{hardware['processor']}, {hardware['threads']} threads, "
         f"tier `{hardware['tier']}`; {caches}",
@@ -98,7 +97,7 @@ def blocks(setup: dict, rows: list[Row]) -> dict[str, str]:
         return [row for name in names for row in select(rows, table=name, **fields)]
 
     return {
-        "headline": headline.text(setup["hardware"], rows),
+        "headline": headline.text(setup, rows),
         "setup": _setup(setup, rows),
         "targets": _targets(rows),
         **{name: _peers(of(name)) for name in PEER_TABLES},

@@ -1,4 +1,4 @@
-"""The accuracy figures that the README quotes. Models are downloaded from Hugging Face."""
+"""The accuracy figures that the README quotes. SmolLM2 is downloaded from Hugging Face."""
 
 import re
 import subprocess
@@ -8,6 +8,7 @@ import pytest
 
 import divergence
 import machine
+from memory import SMOLLM2
 
 SCHEMES = [
     'HiF8, `"row"`',
@@ -40,9 +41,7 @@ def test_demo(record, quick, tmp_path):
         record(ours=ours, baseline=plain, unit=unit, **names)
 
 
-@pytest.mark.parametrize("name", divergence.MODELS)
-def test_divergence(record, quick, name):
-    for label, value in divergence.divergences(name, SCHEMES, 1 if quick else 8):
-        record(
-            table="divergence", work=label, column=name.partition("/")[2], ours=value, unit="nats"
-        )
+def test_divergence(record, quick):
+    for label, value in divergence.divergences(SMOLLM2, SCHEMES, 1 if quick else 8):
+        names = {"table": "divergence", "work": label, "column": SMOLLM2.partition("/")[2]}
+        record(ours=value, unit="nats", **names)

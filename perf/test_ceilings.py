@@ -31,7 +31,7 @@ def on_each_thread(threads):
 
 
 def test_read(race, record, loops, threads, on_each_thread):
-    parts = torch.ones(threads, 2 * ROTATED_BYTES, dtype=torch.uint8)
+    parts = torch.ones(threads, ROTATED_BYTES, dtype=torch.uint8)
 
     def read(streams):
         return lambda turn: on_each_thread(
@@ -39,7 +39,7 @@ def test_read(race, record, loops, threads, on_each_thread):
         )
 
     assert read(1)(0) == [0x0101010101010101] * threads
-    times, _ = race({f"{each} streams": read(each) for each in (1, 2, 4, 8, 16)}, rounds=20)
+    times, _ = race({f"{each} streams": read(each) for each in (1, 2, 4, 8, 16)}, rounds=40)
     rate = parts.nbytes / min(times.values()) / 1e9
     record(table="ceilings", work="read memory", ours=rate, unit="GB/s")
 

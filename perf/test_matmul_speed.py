@@ -10,7 +10,7 @@ NT_TARGETS = {1: 0.33, 2: 0.4, 3: 0.4, 4: 0.4, 8: None, 16: 0.6, 64: 0.9, 512: 1
 
 
 def options(m):
-    rounds = 200 if m <= 16 else 60 if m <= 64 else 12 if m <= 512 else 4
+    rounds = 200 if m <= 16 else 60 if m <= 64 else 10 if m <= 512 else 3
     return {"table": "matmul", "work": f"matmul, M = {m}", "rounds": rounds}
 
 

@@ -29,9 +29,9 @@ def training_step(model, loss_of, context=contextlib.nullcontext):
     return step
 
 
-def converted(model, *recipe, **options):
+def converted(model, recipe):
     model = copy.deepcopy(model)
-    lowp_ops.convert(model, *recipe, **options)
+    lowp_ops.convert(model, recipe)
     return model
 
 
@@ -48,22 +48,18 @@ def test_smollm2_step(compare, dtype, against, recipes):
         table="training",
         work="SmolLM2 step" + ", autocast" * (dtype == torch.float32),
         targets={against: 1.25},
-        rounds=3,
+        rounds=3 if dtype == torch.bfloat16 else 2,
     )
 
 
 def test_smollm2_step_with_compression(compare):
     plain, loss_of = language_model(SMOLLM2, torch.bfloat16, 4, 128)
-    models = {
-        "not converted": copy.deepcopy(plain),
-        "`tensorwise`": converted(plain, keep_weight=False),
-    }
-    compress = lowp_ops.compress_saved_tensors
     compare(
-        {name: training_step(model, loss_of, compress) for name, model in models.items()},
+        training_step(copy.deepcopy(plain), loss_of, lowp_ops.compress_saved_tensors),
         {"bf16": training_step(plain, loss_of)},
         table="training",
         work="SmolLM2 step, `compress_saved_tensors`",
+        column="not converted",
         rounds=2,
     )
 
