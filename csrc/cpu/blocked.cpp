@@ -12,24 +12,14 @@
 namespace lowp {
 namespace {
 
-// Some rows of an operand over some of K.
-struct Span {
-  int64_t row, rows, k0, k;
-};
-
 // The cache lines that the next packing will read, handed out evenly to the tiles before it.
 class PrefetchQueue {
  public:
   void add(const Operand& operand, const Span& span) {
-    const bool across = operand.runs_across_k();
-    if (!across && operand.k_stride != 1) return;
-    const int64_t size = size_of(operand.dtype);
-    const char* start = operand.from(span.row, span.k0).data;
-    const int64_t stride = (across ? operand.k_stride : operand.row_stride) * size;
-    const int64_t bytes = (across ? span.rows : span.k) * size;
-    const bool aligned = (uintptr_t(start) | stride) % kCacheLine == 0;
-    blocks_[count_++] = {start, stride, across ? span.k : span.rows,
-                         ceil_div(bytes, kCacheLine) + !aligned};
+    add(operand.from(span.row, span.k0), span.rows, span.k);
+    if (!varies_along_k(operand.scale)) return;
+    const Span blocks = blocks_of(operand.scale, span);
+    add(matrix_of(operand.scale, blocks), blocks.rows, blocks.k);
   }
 
   void share_among(int64_t calls, int64_t steps) {
@@ -57,57 +47,67 @@ class PrefetchQueue {
   }
 
  private:
-  Lines blocks_[2];
-  int64_t runs_per_call_[2];
+  void add(Strided matrix, int64_t rows, int64_t columns) {
+    if (columns == 1 || (rows > 1 && matrix.row_stride < matrix.column_stride)) {
+      std::swap(matrix.row_stride, matrix.column_stride);
+      std::swap(rows, columns);
+    }
+    const int64_t size = size_of(matrix.dtype), stride = matrix.row_stride * size;
+    const int64_t bytes = ((columns - 1) * matrix.column_stride + 1) * size;
+    if (matrix.column_stride * size > kCacheLine) return;
+    const bool aligned = (uintptr_t(matrix.data) | stride) % kCacheLine == 0;
+    blocks_[count_++] = {matrix.data, stride, rows, ceil_div(bytes, kCacheLine) + !aligned};
+  }
+
+  Lines blocks_[4];
+  int64_t runs_per_call_[4];
   int count_ = 0, next_ = 0;
 };
 
-// An operand's current block, decoded, with the scales of its segments where those are needed.
+// An operand's current block, decoded, with its scales where those vary along K.
 class PackedBlock {
  public:
-  void pack(const Operand& operand, const Span& span, const Plan& plan) {
+  void pack(const Operand& operand, const Span& span, const Plan& plan, Scaling scaling) {
     const Engine& engine = *plan.engine;
-    // Packing works in whole cache lines of codes. The extra lanes keep panels off each other's
-    // sets.
-    padded_rows_ = round_up(span.rows, kCacheLine);
-    panels_.stride = (round_up(span.k, kCacheLine) / engine.depth + 1) * engine.lanes;
-    panels_.data = words_.reserve(padded_rows_ / engine.lanes * panels_.stride);
-
-    Strided source = operand.from(span.row, span.k0);
+    // Packing works in whole cache lines of codes.
+    values_ =
+        reserve(value_scratch_, engine, span.rows, round_up(span.k, kCacheLine) / engine.depth);
     if (operand.runs_across_k()) {
-      engine.pack_across_k({source.data, source.dtype, operand.k_stride, span.rows, span.k},
-                           panels_);
+      engine.pack_across_k(operand.across_k(span), values_);
     } else {
-      source = with_contiguous_rows(source, span.rows, span.k);
-      engine.pack_along_k({source.data, source.dtype, source.row_stride, span.rows, span.k},
-                          panels_);
+      engine.pack_along_k(operand.along_k(span), values_);
     }
-
-    if (plan.scaling == Scaling::kOperands && operand.scale.data) {
-      plan.kernels->scale_panels(panels_, operand.scale, span.row, span.rows, span.k0, span.k);
-    } else if (plan.scaling == Scaling::kPartialSums) {
-      scales_ = scale_scratch_.reserve(span.k / plan.segment * padded_rows_);
-      for (int64_t i = 0; i < span.k / plan.segment; ++i) {
-        read_scales(operand.scale, span.row, span.rows, span.k0 + i * plan.segment, padded_rows_,
-                    scales_ + i * padded_rows_);
-      }
-    }
+    if (scaling == Scaling::kResult) return;
+    pack_scales(operand.scale, span, plan);
+    if (scaling == Scaling::kValues)
+      plan.kernels->scale_panels(operand.scale, span, scales_, values_);
   }
 
-  Panels panels() const { return panels_; }
-  const float* scales(int64_t segment) const { return scales_ + segment * padded_rows_; }
+  void pack_scales(const Scale& scale, const Span& span, const Plan& plan) {
+    const int64_t words = round_up(blocks_of(scale, span).k, plan.engine->lanes);
+    scales_ = reserve(scale_scratch_, *plan.engine, span.rows, words);
+    plan.kernels->pack_scales(scale, span, scales_);
+  }
+
+  Panels values() const { return values_; }
+  Panels scales() const { return scales_; }
 
  private:
-  Scratch<uint32_t> words_;
-  Scratch<float> scale_scratch_;
-  Panels panels_ = {};
-  float* scales_ = nullptr;
-  int64_t padded_rows_ = 0;
+  // The extra word keeps panels off each other's cache sets.
+  static Panels reserve(Scratch<uint32_t>& scratch, const Engine& engine, int64_t rows,
+                        int64_t words) {
+    const int64_t stride = (words + 1) * engine.lanes;
+    return {scratch.reserve(round_up(rows, kCacheLine) / engine.lanes * stride), stride};
+  }
+
+  Scratch<uint32_t> value_scratch_, scale_scratch_;
+  Panels values_ = {}, scales_ = {};
 };
 
 struct Workspace {
   PackedBlock a, b;
   PrefetchQueue queue;
+  std::vector<Segment> segments;  // none unless partial sums are scaled
 };
 
 // Multiplies the packed blocks into `block`, a rectangle counted from the part's corner.
@@ -115,39 +115,39 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
                     bool first, const PartWriter* writer) {
   const Engine& engine = *plan.engine;
   const int64_t lanes = engine.lanes, tile_width = engine.tile_panels * lanes;
-  const int64_t segments = ceil_div(k, plan.segment);
-  const int64_t steps = ceil_div(std::min(k, plan.segment), engine.depth);
   const int64_t panel_count = ceil_div(block.columns, lanes);
-  const Panels a = work.a.panels(), b = work.b.panels();
-  work.queue.share_among(
-      segments * ceil_div(block.rows, engine.tile_rows) * ceil_div(block.columns, tile_width),
-      steps);
+  const auto rows_from = [&](Panels a, int64_t row) {
+    return a.data + row / lanes * a.stride + row % lanes;
+  };
+  const auto panels_from = [](Panels b, int64_t panel) {
+    return Panels{b.data + panel * b.stride, b.stride};
+  };
 
   TileArgs args = {};
-  args.steps = steps;
+  args.steps = ceil_div(k, engine.depth);
+  args.accumulate = !first;
+  TileScales scales = {work.segments.data(), int64_t(work.segments.size()), nullptr, {}};
+  work.queue.share_among(
+      ceil_div(block.rows, engine.tile_rows) * ceil_div(block.columns, tile_width), args.steps);
   for (int64_t row = 0; row < block.rows; row += engine.tile_rows) {
     const int64_t rows = std::min<int64_t>(engine.tile_rows, block.rows - row);
-    const uint32_t* a_rows = a.data + row / lanes * a.stride + row % lanes;
+    args.a = rows_from(work.a.values(), row);
+    if (plan.a_scaling == Scaling::kPartialSums) scales.a = rows_from(work.a.scales(), row);
     for (int64_t panel = 0; panel < panel_count; panel += engine.tile_panels) {
-      const int64_t column = panel * lanes;
       const int64_t panels = std::min<int64_t>(engine.tile_panels, panel_count - panel);
-      args.sums = {sums.data + row * sums.stride + block.column + column, sums.stride};
-      for (int64_t segment = 0; segment < segments; ++segment) {
-        const int64_t skip = segment * steps * lanes;
-        args.a = a_rows + skip;
-        args.b = {b.data + panel * b.stride + skip, b.stride};
-        args.accumulate = !first || segment > 0;
-        if (plan.scaling == Scaling::kPartialSums) {
-          args.a_scales = work.a.scales(segment) + row;
-          args.b_scales = work.b.scales(segment) + column;
-        }
-        args.prefetch = work.queue.take();
+      args.b = panels_from(work.b.values(), panel);
+      args.sums = {sums.data + row * sums.stride + block.column + panel * lanes, sums.stride};
+      args.prefetch = work.queue.take();
+      if (work.segments.empty()) {
         engine.tile[rows - 1][panels - 1](args);
+      } else {
+        scales.b = panels_from(work.b.scales(), panel);
+        engine.scaled_tile[rows - 1][panels - 1](args, scales);
       }
-      if (!writer) continue;
-      const int64_t columns = std::min(tile_width, block.columns - column);
-      writer->write(args.sums, {row, rows, block.column + column, columns});
     }
+    if (!writer) continue;
+    writer->write({sums.data + row * sums.stride + block.column, sums.stride},
+                  {row, rows, block.column, block.columns});
   }
 }
 
@@ -156,8 +156,11 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
 void multiply_blocked(const Product& product, const Plan& plan, const Part& part) {
   thread_local Workspace workspace;
   Workspace& work = workspace;
-  const bool scale_result = plan.scaling == Scaling::kResult;
-  const PartWriter writer(product, plan, part, scale_result, scale_result);
+  const PartWriter writer(product, plan, part);
+  const Scale a_summed = on_partial_sums(product.a.scale, plan.a_scaling);
+  const Scale b_summed = on_partial_sums(product.b.scale, plan.b_scaling);
+  const bool scales_sums = varies_along_k(a_summed) || varies_along_k(b_summed);
+  work.segments.clear();
   const Sums sums = reserve_sums(part.rows, part.columns);
   const auto a_span = [&](int64_t k0) {
     return Span{part.row, part.rows, k0, std::min(plan.k_step, product.k - k0)};
@@ -169,10 +172,12 @@ void multiply_blocked(const Product& product, const Plan& plan, const Part& part
 
   for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
     const int64_t next_k = k0 + plan.k_step;
-    work.a.pack(product.a, a_span(k0), plan);
+    work.a.pack(product.a, a_span(k0), plan, plan.a_scaling);
+    if (scales_sums) find_segments(a_summed, b_summed, k0, a_span(k0).k, work.segments);
     for (int64_t column = 0; column < part.columns; column += plan.column_step) {
       const Span span = b_span(k0, column);
-      work.b.pack(product.b, span, plan);
+      work.b.pack(product.b, span, plan, plan.b_scaling);
+      if (scales_sums && !varies_along_k(b_summed)) work.b.pack_scales(kNoScale, span, plan);
       work.queue = {};
       if (column + plan.column_step < part.columns) {
         work.queue.add(product.b, b_span(k0, column + plan.column_step));

@@ -8,24 +8,9 @@ namespace {
 // Kernels handle up to a cache line of codes, and so that many columns, at a time.
 int64_t padded(int64_t columns) { return round_up(columns, kCacheLine); }
 
-}  // namespace
+Part mirror(const Part& part) { return {part.column, part.columns, part.row, part.rows}; }
 
-void read_scales(const Scale& scale, int64_t row, int64_t count, int64_t k, int64_t padded,
-                 float* out) {
-  std::fill(out + (scale.data ? count : 0), out + padded, 1.0f);
-  if (!scale.data) return;
-  const int64_t stride = scale.row_stride;
-  const float* source =
-      scale.data + row / scale.row_block * stride + k / scale.k_block * scale.k_stride;
-  if (scale.row_block == 1) {
-    for (int64_t i = 0; i < count; ++i) out[i] = source[i * stride];
-    return;
-  }
-  int64_t run = scale.row_block - row % scale.row_block;
-  for (int64_t at = 0, index = 0; at < count; at += run, run = scale.row_block, ++index) {
-    std::fill_n(out + at, std::min(run, count - at), source[index * stride]);
-  }
-}
+}  // namespace
 
 Sums reserve_sums(int64_t rows, int64_t columns) {
   thread_local Scratch<float> scratch;
@@ -34,17 +19,22 @@ Sums reserve_sums(int64_t rows, int64_t columns) {
   return {scratch.reserve(rows * stride), stride};
 }
 
-PartWriter::PartWriter(const Product& product, const Plan& plan, const Part& part, bool scale_a,
-                       bool scale_b)
-    : kernels_(*plan.kernels) {
+PartWriter::PartWriter(const Product& product, const Plan& plan, const Part& computed)
+    : kernels_(*plan.kernels), mirrored_(product.mirrored) {
   thread_local Scratch<float> scratch;
-  const int64_t width = padded(part.columns);
+  const Part part = mirrored_ ? mirror(computed) : computed;
+  const int64_t width = padded(part.columns), out_stride = mirrored_ ? product.m : product.n;
   float* column_scales = scratch.reserve(2 * width + part.rows);
   float* bias = column_scales + width;
   float* row_scales = bias + width;
-  read_scales(scale_a ? product.a.scale : Scale{}, part.row, part.rows, 0, part.rows, row_scales);
-  read_scales(scale_b ? product.b.scale : Scale{}, part.column, part.columns, 0, width,
+  // An empty sum is 0 whatever the scales hold.
+  const auto late = [&](const Scale& scale) {
+    return varies_along_k(scale) || product.k == 0 ? kNoScale : scale;
+  };
+  read_scales(late((mirrored_ ? product.b : product.a).scale), part.row, part.rows, 0, row_scales);
+  read_scales(late((mirrored_ ? product.a : product.b).scale), part.column, part.columns, 0,
               column_scales);
+  std::fill(column_scales + part.columns, bias, 1.0f);
   std::fill_n(bias, width, 0.0f);
   if (product.bias.data) {
     Strided source = product.bias;
@@ -53,11 +43,18 @@ PartWriter::PartWriter(const Product& product, const Plan& plan, const Part& par
     kernels_.float32.pack_row(source.data, source.dtype, part.columns,
                               reinterpret_cast<uint32_t*>(bias));
   }
-  char* out = product.out + (part.row * product.n + part.column) * size_of(product.out_dtype);
-  epilogue_ = {row_scales, column_scales, bias, out, product.out_dtype, product.n};
+  char* out = product.out + (part.row * out_stride + part.column) * size_of(product.out_dtype);
+  epilogue_ = {row_scales, column_scales, bias, out, product.out_dtype, out_stride};
 }
 
-void PartWriter::write(Sums sums, const Part& piece) const {
+void PartWriter::write(Sums sums, Part piece) const {
+  if (mirrored_) {
+    piece = mirror(piece);
+    const Strided rows = with_contiguous_rows(
+        {reinterpret_cast<const char*>(sums.data), DType::kFloat32, 1, sums.stride}, piece.rows,
+        piece.columns);
+    sums = {reinterpret_cast<float*>(const_cast<char*>(rows.data)), rows.row_stride};
+  }
   Epilogue moved = epilogue_;
   moved.row_scales += piece.row;
   moved.column_scales += piece.column;
@@ -69,7 +66,7 @@ void PartWriter::write(Sums sums, const Part& piece) const {
 void write_bias(const Product& product, const Plan& plan, const Part& part) {
   const Sums zeros = reserve_sums(1, part.columns);
   std::fill_n(zeros.data, zeros.stride, 0.0f);
-  const PartWriter writer(product, plan, part, false, false);
+  const PartWriter writer(product, plan, part);
   writer.write({zeros.data, 0}, {0, part.rows, 0, part.columns});
 }
 

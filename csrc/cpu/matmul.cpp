@@ -27,14 +27,16 @@ void compute(const Product& product, const Plan& plan, int64_t index) {
   if (plan.method == Method::kNoSums) return write_bias(product, plan, part);
   if (plan.method == Method::kBlocked) return multiply_blocked(product, plan, part);
   if (plan.method == Method::kStream) return multiply_streamed(product, plan, part);
-  multiply_thin(product, plan, part);
+  if (plan.method == Method::kDot) return multiply_by_dots(product, plan, part);
+  multiply_by_axpy(product, plan, part);
 }
 
-void run(const std::vector<Product>& products) {
+void run(std::vector<Product> products) {
+  const Kernels& kernels = current_kernels();
+  for (Product& product : products) product = in_fastest_order(product, kernels);
   double work = 0;
   for (const Product& product : products) work += work_of(product);
   const int64_t workers = workers_for(work, kWorkPerThread);
-  const Kernels& kernels = current_kernels();
 
   std::vector<Plan> plans;
   Sizes first_task = {0};
@@ -59,14 +61,13 @@ Operand operand_of(const Tensor& data, const std::optional<Tensor>& scale, bool 
                    int64_t expert = 0) {
   const size_t last = data.sizes.size() - 1;
   const size_t k_dim = k_is_last ? last : last - 1, row_dim = k_is_last ? last - 1 : last;
-  Operand operand = {data.data + expert * data.strides[0] * size_of(data.dtype),
-                     data.dtype,
-                     data.strides[row_dim],
-                     data.strides[k_dim],
-                     {nullptr, 0, 0, 1, 1}};
+  Operand operand = {data.data + expert * data.strides[0] * size_of(data.dtype), data.dtype,
+                     data.strides[row_dim], data.strides[k_dim]};
   if (!scale || data.numel() == 0) return operand;
-  const auto block = [&](size_t dim) { return data.sizes[dim] / scale->sizes[dim]; };
   const auto stride = [&](size_t dim) { return scale->sizes[dim] == 1 ? 0 : scale->strides[dim]; };
+  const auto block = [&](size_t dim) {
+    return stride(dim) == 0 ? kEndless : data.sizes[dim] / scale->sizes[dim];
+  };
   operand.scale = {reinterpret_cast<const float*>(scale->data) + expert / block(0) * stride(0),
                    stride(row_dim), stride(k_dim), block(row_dim), block(k_dim)};
   return operand;
@@ -146,7 +147,7 @@ void grouped_matmul(const MatmulArgs& args, const Sizes& ends) {
     start = end;
   }
   if (!splits_k && start < rows) products.push_back(zero_rows(args.out, start));
-  run(products);
+  run(std::move(products));
 }
 
 }  // namespace lowp

@@ -1,39 +1,61 @@
 // Picks the kernels and the blocking for a product. Sizes suit 32 KiB of L1 and 1 MiB of L2.
 #include <algorithm>
-#include <numeric>
 
 #include "cpu/product.h"
 
 namespace lowp {
 namespace {
 
-constexpr int64_t kShortestSegment = 32;
 constexpr int64_t kRowUnit = 16;     // whole panels on every tier
 constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
 constexpr int64_t kWideBlock = 384;  // whole tiles and whole cache lines of codes
 
-// The longest run of K over which neither scale changes, or 0 if that is all of K.
-int64_t common_segment(const Product& product) {
-  const auto block = [](const Operand& x) {
-    return x.scale_varies_along_k() ? x.scale.k_block : 0;
-  };
-  return std::gcd(block(product.a), block(product.b));
-}
-
-Method choose_method(const Product& product, const Engine& engine, int64_t segment) {
+Method choose_method(const Product& product, const Engine& engine) {
+  const Operand& b = product.b;
   if (product.k == 0) return Method::kNoSums;
   // The thin kernels decode b once for each call, which pays up to a call and a half.
-  if (product.b.runs_across_k()) {
-    return product.m <= kMaxAxpyRows * 3 / 2 && segment == 0 ? Method::kAxpy : Method::kBlocked;
-  }
-  const bool scales_fit = !product.a.scale_varies_along_k() && segment % kCacheLine == 0;
-  const bool thin = product.m <= engine.tile_rows * 3 / 2 && product.b.k_stride == 1;
-  if (thin && scales_fit) return Method::kDot;
+  if (b.runs_across_k())
+    return product.m <= kMaxAxpyRows * 3 / 2 ? Method::kAxpy : Method::kBlocked;
+  // There is room to stage either the codes or their scales.
+  const bool both_strided = b.is_strided() && b.scale.k_stride > 1;
+  if (product.m <= engine.tile_rows * 3 / 2 && !both_strided) return Method::kDot;
   // Streaming multiplies whole panels of rows, so it needs them nearly full.
   const bool fills_panels =
       product.m <= 128 && round_up(product.m, kRowUnit) <= product.m * 9 / 8 + 2;
-  const bool streams = engine.stream[0] && product.b.k_stride == 1 && segment == 0;
+  const bool streams = engine.stream[0] && common_run(product.a.scale, b.scale) == 0;
   return streams && fills_panels ? Method::kStream : Method::kBlocked;
+}
+
+// Whether a method can scale partial sums over runs of this length, for less than scaling values.
+bool sums_pay(Method method, const Engine& engine, int64_t run) {
+  if (method == Method::kDot) return run % 4 == 0;
+  if (method == Method::kAxpy) return run % engine.depth == 0;
+  return run >= (engine.depth == 2 ? 8 : 32);
+}
+
+// Only partial sums can take a scale that varies along K and leave the values in bfloat16.
+const Engine& choose_engine(const Product& product, const Kernels& kernels) {
+  const DType type = product.a.dtype;
+  const Engine* narrow = kernels.bfloat16;
+  if (!narrow || (type != DType::kCodes && type != DType::kBFloat16)) return kernels.float32;
+  const int64_t run = common_run(product.a.scale, product.b.scale);
+  return run == 0 || sums_pay(choose_method(product, *narrow), *narrow, run) ? *narrow
+                                                                             : kernels.float32;
+}
+
+void choose_scaling(const Product& product, Plan& plan) {
+  const Scale &a = product.a.scale, &b = product.b.scale;
+  const auto early = [&](int64_t run) {
+    return sums_pay(plan.method, *plan.engine, run) ? Scaling::kPartialSums : Scaling::kValues;
+  };
+  plan.a_scaling = plan.b_scaling = early(common_run(a, b));
+  // A few float32 rows of a take a scale for next to nothing.
+  if (plan.engine->depth == 1 && plan.method != Method::kBlocked) {
+    plan.a_scaling = Scaling::kValues;
+    plan.b_scaling = b.row_stride == 0 ? Scaling::kValuesOfA : early(b.k_block);
+  }
+  if (!varies_along_k(a)) plan.a_scaling = Scaling::kResult;
+  if (!varies_along_k(b)) plan.b_scaling = Scaling::kResult;
 }
 
 void choose_blocking(const Product& product, Plan& plan) {
@@ -75,21 +97,28 @@ void balance_parts(const Product& product, int64_t workers, Plan& plan) {
 
 }  // namespace
 
+Product in_fastest_order(const Product& product, const Kernels& kernels) {
+  // The result has to be transposed, which a long K pays for.
+  if (product.a.dtype != DType::kCodes || product.m < 4 * product.n || product.k < 256) {
+    return product;
+  }
+  Product mirrored = product;
+  std::swap(mirrored.a, mirrored.b);
+  std::swap(mirrored.m, mirrored.n);
+  mirrored.mirrored = true;
+  return choose_method(mirrored, choose_engine(mirrored, kernels)) == Method::kBlocked &&
+                 mirrored.m > kTileWidth
+             ? product
+             : mirrored;
+}
+
 Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers) {
-  const int64_t segment = common_segment(product);
   Plan plan = {};
   plan.kernels = &kernels;
-  plan.scaling = segment == 0                      ? Scaling::kResult
-                 : segment % kShortestSegment == 0 ? Scaling::kPartialSums
-                                                   : Scaling::kOperands;
-  const bool exact_in_bfloat16 =
-      plan.scaling != Scaling::kOperands &&
-      (product.a.dtype == DType::kCodes || product.a.dtype == DType::kBFloat16);
-  plan.engine = kernels.bfloat16 && exact_in_bfloat16 ? kernels.bfloat16 : &kernels.float32;
-  plan.method = choose_method(product, *plan.engine, segment);
+  plan.engine = &choose_engine(product, kernels);
+  plan.method = choose_method(product, *plan.engine);
+  choose_scaling(product, plan);
   choose_blocking(product, plan);
-  plan.segment =
-      plan.scaling == Scaling::kPartialSums ? std::gcd(segment, plan.k_step) : plan.k_step;
   balance_parts(product, workers, plan);
   return plan;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/memory.h"
+#include "cpu/scales.h"
 
 namespace lowp {
 
@@ -11,14 +12,27 @@ struct Operand {
   DType dtype;
   int64_t row_stride;
   int64_t k_stride;
-  Scale scale;
+  Scale scale = kNoScale;
 
   Strided from(int64_t row, int64_t k) const {
     return {data + (row * row_stride + k * k_stride) * size_of(dtype), dtype, row_stride, k_stride};
   }
-  bool scale_varies_along_k() const { return scale.k_stride != 0; }
-  // Whether the codes of neighbouring rows lie side by side, and not those along K.
-  bool runs_across_k() const { return dtype == DType::kCodes && row_stride == 1 && k_stride != 1; }
+  // Whether the codes of neighbouring rows lie closer together than those along K.
+  bool runs_across_k() const {
+    return dtype == DType::kCodes && k_stride != 1 && (row_stride == 1 || row_stride < k_stride);
+  }
+  bool is_strided() const { return (runs_across_k() ? row_stride : k_stride) != 1; }
+
+  // A span that is contiguous in the named direction, as `with_contiguous_rows` gives it.
+  Block along_k(const Span& span) const {
+    const Strided rows = with_contiguous_rows(from(span.row, span.k0), span.rows, span.k);
+    return {rows.data, dtype, rows.row_stride, span.rows, span.k};
+  }
+  Block across_k(const Span& span) const {
+    const Strided columns = with_contiguous_rows(
+        {from(span.row, span.k0).data, dtype, k_stride, row_stride}, span.k, span.rows);
+    return {columns.data, dtype, columns.row_stride, span.rows, span.k};
+  }
 };
 
 struct Product {
@@ -27,6 +41,7 @@ struct Product {
   Strided bias;  // one row, or null
   char* out;     // contiguous
   DType out_dtype;
+  bool mirrored;  // a and b have changed places, so `out` is [n, m] and the bias runs along m
 };
 
 enum class Method {
@@ -37,19 +52,11 @@ enum class Method {
   kBlocked,
 };
 
-// Where the scales meet the float32 numbers.
-enum class Scaling {
-  kResult,       // none varies along K
-  kPartialSums,  // both are constant over segments of K
-  kOperands,     // they change too often for that
-};
-
 struct Plan {
   const Kernels* kernels;
   const Engine* engine;
   Method method;
-  Scaling scaling;
-  int64_t segment;    // for kPartialSums
+  Scaling a_scaling, b_scaling;
   int64_t part_rows;  // the result is cut into parts of this shape, one task each
   int64_t part_columns;
   int64_t k_step;       // how much of K is packed at a time
@@ -61,11 +68,15 @@ struct Part {
   int64_t row, rows, column, columns;
 };
 
+// The same product with the operands' roles swapped, where that makes a thin one of it.
+Product in_fastest_order(const Product& product, const Kernels& kernels);
+
 // `workers` is the number of threads that this product should keep busy. It changes the parts but
 // never the order of a sum, so results do not depend on the thread count.
 Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers);
 
-void multiply_thin(const Product& product, const Plan& plan, const Part& part);
+void multiply_by_dots(const Product& product, const Plan& plan, const Part& part);
+void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part);
 void multiply_streamed(const Product& product, const Plan& plan, const Part& part);
 void multiply_blocked(const Product& product, const Plan& plan, const Part& part);
 

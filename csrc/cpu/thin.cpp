@@ -1,105 +1,214 @@
 // Products with a few rows, where reading b is the cost: its codes are decoded inside the
 // multiplying kernels. Only the rows of a are unpacked.
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/epilogue.h"
 
 namespace lowp {
 namespace {
 
-// With more rows than one kernel takes, b is read in strips that stay cached for the second call.
+// Where b is staged, or read by a second call, it goes by in strips that stay in the cache.
 constexpr int64_t kStripBytes = 32768;
 constexpr int64_t kReadAheadBytes = 16384;
 
-ThinArgs strip_of(ThinArgs args, const Plan& plan, int64_t start, int64_t size) {
-  args.b.data += start * args.b.stride;
-  if (plan.method == Method::kAxpy) {
-    args.a += start / plan.engine->depth;
-    args.b.k = std::min(size, args.b.k - start);
-    return args;
-  }
-  args.b.rows = std::min(size, args.b.rows - start);
-  args.sums.data += start;
-  if (args.b_scales) args.b_scales += start;
-  return args;
+int64_t strip_size(bool needed, int64_t lines, int64_t line_bytes) {
+  return needed ? round_up(ceil_div(kStripBytes, line_bytes), 8) : lines;
 }
 
-void multiply_rows(const ThinArgs& args, const Plan& plan, int64_t rows) {
-  const bool dot = plan.method == Method::kDot;
-  const auto& kernels = dot ? plan.engine->dot : plan.engine->axpy;
-  const int64_t most = dot ? plan.engine->tile_rows : kMaxAxpyRows;
-  if (rows <= most) return kernels[rows - 1](args);
-  const int64_t lines = dot ? args.b.rows : args.b.k;
-  const int64_t strip = round_up(ceil_div(kStripBytes, dot ? args.b.k : args.b.rows), 8);
-  for (int64_t start = 0; start < lines; start += strip) {
-    for (int64_t row = 0; row < rows; row += most) {
-      ThinArgs piece = strip_of(args, plan, start, strip);
-      piece.a += row * args.a_stride;
-      piece.sums.data += row * args.sums.stride;
-      kernels[std::min(most, rows - row) - 1](piece);
+Sums zeroed_sums(int64_t rows, int64_t columns) {
+  const Sums sums = reserve_sums(rows, columns);
+  std::fill_n(sums.data, rows * sums.stride, 0.0f);
+  return sums;
+}
+
+// Rows of a as words, times any scales that the plan puts on them.
+Panels pack_rows(const Product& product, const Plan& plan, const Span& span) {
+  thread_local Scratch<uint32_t> scratch;
+  const Engine& engine = *plan.engine;
+  const int64_t stride = round_up(span.k, kCacheLine) / engine.depth + engine.lanes;
+  const Panels rows = {scratch.reserve(span.rows * stride), stride};
+  const Block a = product.a.along_k(span);
+  for (int64_t row = 0; row < span.rows; ++row) {
+    uint32_t* words = rows.data + row * stride;
+    engine.pack_row(a.data + row * a.stride * size_of(a.dtype), a.dtype, span.k, words);
+    float* values = reinterpret_cast<float*>(words);
+    if (plan.a_scaling == Scaling::kValues) {
+      scale_row(product.a.scale, span.row + row, span.k0, span.k, values);
+    }
+    if (plan.b_scaling == Scaling::kValuesOfA)
+      scale_row(product.b.scale, 0, span.k0, span.k, values);
+  }
+  return rows;
+}
+
+// Works out which scale each lane of the dot kernel needs, once for all rows of b.
+class LaneScaler {
+ public:
+  // `span` is of a.
+  void prepare(const Product& product, const Plan& plan, const Span& span) {
+    const Scale a = on_partial_sums(product.a.scale, plan.a_scaling);
+    const bool on_values = plan.b_scaling == Scaling::kValues;
+    b_ = on_values ? product.b.scale : on_partial_sums(product.b.scale, plan.b_scaling);
+    scales_ = {};
+    const int64_t run = common_run(a, b_), lanes = plan.engine->lanes, chunk = 4 * lanes;
+    if (run == 0) return;
+    scales_.scaling = on_values ? Scaling::kValues : Scaling::kPartialSums;
+    scales_.span = on_values ? lanes : std::max(chunk, std::gcd(run, plan.k_step));
+    const int64_t size = ceil_div(round_up(span.k, chunk), scales_.span) * lanes;
+    int32_t* blocks = block_scratch_.reserve(size);
+    if (varies_along_k(a)) {
+      float* a_scales = a_scratch_.reserve(span.rows * size);
+      find_blocks(a, span, lanes, size, blocks);
+      for (int64_t row = 0; row < span.rows; ++row) {
+        const Span own = blocks_of(a, {span.row + row, 1, span.k0, span.k});
+        const float* first = reinterpret_cast<const float*>(matrix_of(a, own).data);
+        for (int64_t i = 0; i < size; ++i) a_scales[row * size + i] = first[blocks[i] * a.k_stride];
+      }
+      scales_.a = a_scales;
+      scales_.a_stride = size;
+    }
+    find_blocks(b_, span, lanes, size, blocks);
+    scales_.blocks = blocks;
+  }
+
+  bool scales_sums() const { return scales_.scaling == Scaling::kPartialSums; }
+  bool stages() const { return b_.k_stride > 1; }
+
+  // `strip` is of b.
+  LaneScales of(const Span& strip) const {
+    LaneScales scales = scales_;
+    if (scales.scaling == Scaling::kResult) return scales;
+    const Span blocks = blocks_of(b_, strip);
+    const Strided rows = with_contiguous_rows(matrix_of(b_, blocks), blocks.rows, blocks.k);
+    scales.b = {reinterpret_cast<const float*>(rows.data), rows.row_stride, 1, b_.row_block, 0};
+    scales.first_row = strip.row % b_.row_block;
+    scales.block_count = blocks.k;
+    return scales;
+  }
+
+ private:
+  // Lanes past the end of K stay in the last block.
+  void find_blocks(const Scale& scale, const Span& span, int64_t lanes, int64_t size,
+                   int32_t* blocks) const {
+    const int64_t lane_width = std::min<int64_t>(4, scales_.span / lanes);
+    int64_t end = scale.k_block - span.k0 % scale.k_block;
+    int32_t block = 0;
+    for (int64_t start = 0, i = 0; i < size; start += scales_.span) {
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        if (end <= start + lane * lane_width && end < span.k) end += scale.k_block, ++block;
+        blocks[i++] = block;
+      }
+    }
+  }
+
+  Scratch<int32_t> block_scratch_;
+  Scratch<float> a_scratch_;
+  Scale b_ = kNoScale;
+  LaneScales scales_ = {};
+};
+
+// Adds the products of rows of a, which start at `span.k0`, and a span of b.
+void add_by_axpy(const Operand& b, const Span& span, const Engine& engine, Panels a, int64_t rows,
+                 Sums sums) {
+  const int64_t strip = strip_size(rows > kMaxAxpyRows || b.is_strided(), span.k, span.rows);
+  for (int64_t k = 0; k < span.k; k += strip) {
+    const Block codes = b.across_k({span.row, span.rows, span.k0 + k, std::min(strip, span.k - k)});
+    for (int64_t row = 0; row < rows; row += kMaxAxpyRows) {
+      engine.axpy[std::min<int64_t>(kMaxAxpyRows, rows - row) - 1](
+          {a.data + row * a.stride + k / engine.depth, a.stride, codes,
+           Sums{sums.data + row * sums.stride, sums.stride}, 0});
     }
   }
 }
 
 }  // namespace
 
+void multiply_by_dots(const Product& product, const Plan& plan, const Part& part) {
+  thread_local LaneScaler lane_scaler;
+  LaneScaler& scaler = lane_scaler;
+  const Engine& engine = *plan.engine;
+  const int64_t most = engine.tile_rows;
+  const Sums sums = zeroed_sums(part.rows, part.columns);
+  for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
+    const int64_t k = std::min(plan.k_step, product.k - k0);
+    const Panels a = pack_rows(product, plan, {part.row, part.rows, k0, k});
+    scaler.prepare(product, plan, {part.row, part.rows, k0, k});
+    for (int64_t row = 0; scaler.scales_sums() && row < part.rows; ++row) {
+      engine.to_quad_order(a.data + row * a.stride, k);
+    }
+    const bool staged = product.b.is_strided() || scaler.stages();
+    const int64_t strip = strip_size(part.rows > most || staged, part.columns, k);
+    for (int64_t column = 0; column < part.columns; column += strip) {
+      const Span span = {part.column + column, std::min(strip, part.columns - column), k0, k};
+      const Block codes = product.b.along_k(span);
+      const int64_t ahead = ceil_div(kReadAheadBytes, k) * codes.stride;
+      LaneScales scales = scaler.of(span);
+      for (int64_t row = 0; row < part.rows; row += most) {
+        if (scales.a && row > 0) scales.a += most * scales.a_stride;
+        const Sums corner = {sums.data + row * sums.stride + column, sums.stride};
+        engine.dot[std::min(most, part.rows - row) - 1](
+            {a.data + row * a.stride, a.stride, codes, corner, ahead}, scales);
+      }
+    }
+  }
+  PartWriter(product, plan, part).write(sums, {0, part.rows, 0, part.columns});
+}
+
+void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part) {
+  thread_local std::vector<Segment> segments;
+  const Scale a_summed = on_partial_sums(product.a.scale, plan.a_scaling);
+  const Scale b_summed = on_partial_sums(product.b.scale, plan.b_scaling);
+  const bool scales_sums = varies_along_k(a_summed) || varies_along_k(b_summed);
+  // Under the sums lie the partial sums, and under those a row of b's scales.
+  const Sums sums = zeroed_sums(scales_sums ? 2 * part.rows + 1 : part.rows, part.columns);
+  const Sums partial = {sums.data + scales_sums * part.rows * sums.stride, sums.stride};
+  for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
+    const int64_t k = std::min(plan.k_step, product.k - k0);
+    const Panels a = pack_rows(product, plan, {part.row, part.rows, k0, k});
+    find_segments(a_summed, b_summed, k0, k, segments);
+    int64_t start = 0;
+    for (const Segment& segment : segments) {
+      const Span span = {part.column, part.columns, k0 + start, segment.end - start};
+      add_by_axpy(product.b, span, *plan.engine, {a.data + start / plan.engine->depth, a.stride},
+                  part.rows, partial);
+      start = segment.end;
+      if (!scales_sums) continue;
+      float a_scales[kCacheLine];
+      float* b_scales = partial.data + part.rows * sums.stride;
+      read_scales(a_summed, part.row, part.rows, span.k0, a_scales);
+      read_scales(b_summed, part.column, part.columns, span.k0, b_scales);
+      for (int64_t row = 0; row < part.rows; ++row) {
+        plan.kernels->add_scaled(sums.data + row * sums.stride, partial.data + row * sums.stride,
+                                 a_scales[row], b_scales, part.columns);
+      }
+    }
+  }
+  PartWriter(product, plan, part).write(sums, {0, part.rows, 0, part.columns});
+}
+
 void multiply_streamed(const Product& product, const Plan& plan, const Part& part) {
   thread_local Scratch<uint32_t> a_scratch;
   const Engine& engine = *plan.engine;
-  const Operand& b = product.b;
   const int64_t panels = ceil_div(part.rows, engine.lanes), strip = engine.lanes;
 
-  const Sums sums = reserve_sums(panels * engine.lanes, part.columns);
-  std::fill_n(sums.data, panels * engine.lanes * sums.stride, 0.0f);
+  const Sums sums = zeroed_sums(panels * engine.lanes, part.columns);
   for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
     const int64_t k = std::min(plan.k_step, product.k - k0);
     const int64_t a_stride = (round_up(k, kCacheLine) / engine.depth + 1) * engine.lanes;
     uint32_t* a = a_scratch.reserve(panels * a_stride);
-    const Strided source = with_contiguous_rows(product.a.from(part.row, k0), part.rows, k);
-    engine.pack_along_k({source.data, source.dtype, source.row_stride, part.rows, k},
-                        {a, a_stride});
+    engine.pack_along_k(product.a.along_k({part.row, part.rows, k0, k}), {a, a_stride});
     for (int64_t column = 0; column < part.columns; column += strip) {
-      const Block codes = {b.from(part.column + column, k0).data, b.dtype, b.row_stride,
-                           std::min(strip, part.columns - column), k};
+      const Block codes =
+          product.b.along_k({part.column + column, std::min(strip, part.columns - column), k0, k});
       for (int64_t panel = 0; panel < panels; panel += 2) {
         const Sums corner = {sums.data + panel * engine.lanes * sums.stride + column, sums.stride};
         engine.stream[panel + 1 < panels](
-            {a + panel * a_stride, a_stride, codes, corner, nullptr, 0, strip * b.row_stride});
+            {a + panel * a_stride, a_stride, codes, corner, strip * codes.stride});
       }
     }
   }
-  PartWriter(product, plan, part, true, true).write(sums, {0, part.rows, 0, part.columns});
-}
-
-void multiply_thin(const Product& product, const Plan& plan, const Part& part) {
-  thread_local Scratch<uint32_t> a_scratch;
-  thread_local Scratch<float> scale_scratch;
-  const Engine& engine = *plan.engine;
-  const Operand& b = product.b;
-  const bool scaled = plan.scaling == Scaling::kPartialSums;
-
-  const Sums sums = reserve_sums(part.rows, part.columns);
-  std::fill_n(sums.data, part.rows * sums.stride, 0.0f);
-  for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
-    const int64_t k = std::min(plan.k_step, product.k - k0);
-    const int64_t a_stride = round_up(k, kCacheLine) / engine.depth + engine.lanes;
-    uint32_t* a = a_scratch.reserve(part.rows * a_stride);
-    const Strided source = with_contiguous_rows(product.a.from(part.row, k0), part.rows, k);
-    for (int64_t row = 0; row < part.rows; ++row) {
-      const char* data = source.data + row * source.row_stride * size_of(source.dtype);
-      engine.pack_row(data, source.dtype, k, a + row * a_stride);
-    }
-    float* scales = scaled ? scale_scratch.reserve(k / plan.segment * sums.stride) : nullptr;
-    for (int64_t i = 0; scaled && i < k / plan.segment; ++i) {
-      read_scales(b.scale, part.column, part.columns, k0 + i * plan.segment, sums.stride,
-                  scales + i * sums.stride);
-    }
-    const int64_t b_stride = plan.method == Method::kDot ? b.row_stride : b.k_stride;
-    const Block codes = {b.from(part.column, k0).data, b.dtype, b_stride, part.columns, k};
-    const int64_t ahead = ceil_div(kReadAheadBytes, k) * b_stride;
-    multiply_rows({a, a_stride, codes, sums, scales, plan.segment, ahead}, plan, part.rows);
-  }
-  PartWriter(product, plan, part, true, !scaled).write(sums, {0, part.rows, 0, part.columns});
+  PartWriter(product, plan, part).write(sums, {0, part.rows, 0, part.columns});
 }
 
 }  // namespace lowp

@@ -67,6 +67,10 @@ Floats add_pairs(Floats low, Floats high) {
   return Floats(_mm256_permute4x64_epi64(__m256i(_mm256_hadd_ps(low, high)), 0xD8));
 }
 
+Floats permute(Floats values, Ints lanes) {
+  return _mm256_permutevar8x32_ps(values, __m256i(lanes));
+}
+
 int32_t max_lane(Ints values) {
   const __m256i wide = __m256i(values);
   __m128i most = _mm_max_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));

@@ -81,6 +81,8 @@ Floats add_pairs(Floats low, Floats high) {
          _mm512_permutex2var_ps(low, __m512i(even + 1), high);
 }
 
+Floats permute(Floats values, Ints lanes) { return _mm512_permutexvar_ps(__m512i(lanes), values); }
+
 int32_t max_lane(Ints values) { return _mm512_reduce_max_epi32(__m512i(values)); }
 
 struct BFloat16Math {
@@ -114,7 +116,7 @@ constexpr Engine kBFloat16Engine = make_engine<BFloat16Math>();
 
 }  // namespace
 
-constexpr Kernels kAvx512Kernels = {kCodecByTables, make_engine<Float32Math<8, 3>>(),
-                                    &kBFloat16Engine, scale_panels, finish};
+constexpr Kernels kAvx512Kernels =
+    make_kernels<Float32Math<8, 3>>(kCodecByTables, &kBFloat16Engine);
 
 }  // namespace lowp

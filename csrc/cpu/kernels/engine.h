@@ -7,11 +7,32 @@ namespace lowp {
 
 // A matmul operand is a set of rows that run along K, and so is its scale.
 struct Scale {
-  const float* data;   // null means 1
-  int64_t row_stride;  // 0 where one scale covers the dimension
+  const float* data;
+  int64_t row_stride;  // 0 where one scale covers the dimension, whose block is then kEndless
   int64_t k_stride;
   int64_t row_block;
   int64_t k_block;
+};
+
+constexpr int64_t kEndless = int64_t(1) << 62;
+
+// Some rows of an operand over some of K.
+struct Span {
+  int64_t row, rows, k0, k;
+};
+
+// A run of K, up to `end`, over which neither scale changes, and the scales' blocks there. All
+// count from the start of a span.
+struct Segment {
+  int32_t end, a_block, b_block;
+};
+
+// Where a scale meets the float32 numbers.
+enum class Scaling {
+  kResult,       // it does not vary along K
+  kPartialSums,  // of each run of K that shares it
+  kValues,       // of its own operand, when it changes too often for that
+  kValuesOfA,    // b's, when all rows of b share it
 };
 
 // Rows that are contiguous in one direction and `stride` elements apart in the other.
@@ -51,21 +72,38 @@ struct TileArgs {
   int64_t steps;  // words along K
   Sums sums;
   bool accumulate;
-  const float* a_scales;  // both or neither: they multiply this call's partial sums
-  const float* b_scales;
   Lines prefetch;  // one line a step, so no more of them than steps
 };
 
-// A few rows of `a`, as words in their natural order, against codes that are read in place.
+// Scales for a tile's partial sums. They are packed like its operands, with a word for each block.
+struct TileScales {
+  const Segment* segments;
+  int64_t segment_count;
+  const uint32_t* a;  // or null
+  Panels b;
+};
+
+// A few rows of `a`, as words, against codes that are read in place.
 struct ThinArgs {
   const uint32_t* a;
   int64_t a_stride;
   Block b;
-  Sums sums;  // added to
-  // For `dot` only, and optional: [segment of K][row of b], laid out like `sums`.
-  const float* b_scales;
-  int64_t segment;
+  Sums sums;           // added to
   int64_t read_ahead;  // not for `axpy`: bytes from the codes being read to those being prefetched
+};
+
+// Scales for the dot kernels, which apply one register of them to each `span` of K. For partial
+// sums, a lane holds four neighbouring products of each register of codes in the span, and the
+// words of `a` are in that order. For values, the span is one register of floats.
+struct LaneScales {
+  Scaling scaling;
+  int64_t span;
+  Scale b;              // contiguous along K, and from the block of the first row and of K's start
+  int64_t first_row;    // within that block
+  int64_t block_count;  // along K
+  const int32_t* blocks;  // of b, by [span][lane]
+  const float* a;         // by [row][span][lane], or null
+  int64_t a_stride;
 };
 
 struct Epilogue {
@@ -90,9 +128,12 @@ struct Engine {
   void (*pack_along_k)(const Block&, Panels);
   void (*pack_across_k)(const Block&, Panels);  // codes only
   void (*pack_row)(const char* row, DType, int64_t k, uint32_t* words);
-  void (*tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&);  // by [rows - 1][panels - 1]
-  void (*dot[kMaxTileRows])(const ThinArgs&);                   // b contiguous along K
-  void (*axpy[kMaxAxpyRows])(const ThinArgs&);                  // b contiguous across K
+  void (*to_quad_order)(uint32_t* words, int64_t k);  // of a packed row; see LaneScales
+  // By [rows - 1][panels - 1].
+  void (*tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&);
+  void (*scaled_tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&, const TileScales&);
+  void (*dot[kMaxTileRows])(const ThinArgs&, const LaneScales&);  // b contiguous along K
+  void (*axpy[kMaxAxpyRows])(const ThinArgs&);                    // b contiguous across K
   void (*stream[2])(const ThinArgs&);  // by [panels of a - 1]; null where it would not pay
 };
 

@@ -11,8 +11,13 @@ struct Kernels {
   CodecKernels codec;
   Engine float32;
   const Engine* bfloat16;  // null without a bfloat16 dot product
-  // Multiplies float32 panels, which hold `rows` by `k` from (`row0`, `k0`), by their scales.
-  void (*scale_panels)(Panels, const Scale&, int64_t row0, int64_t rows, int64_t k0, int64_t k);
+  // Writes panels that have a word for each of the span's blocks along K, and pads them to lanes.
+  void (*pack_scales)(const Scale&, const Span&, Panels);
+  // Multiplies the span's float32 panels by those.
+  void (*scale_panels)(const Scale&, const Span&, Panels scales, Panels values);
+  // Adds one row of partial sums, times its scales, to the sums, and clears it.
+  void (*add_scaled)(float* sums, float* partial, float a_scale, const float* b_scales,
+                     int64_t columns);
   void (*finish)(Sums, int64_t rows, int64_t columns, const Epilogue&);
 };
 

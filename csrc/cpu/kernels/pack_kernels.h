@@ -115,29 +115,15 @@ void pack_row(const char* row, DType dtype, int64_t k, uint32_t* words) {
   });
 }
 
-void scale_panels(Panels panels, const Scale& source, int64_t row0, int64_t rows, int64_t k0,
-                  int64_t k) {
-  const Scale scale = source;
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    int64_t offsets[kLanes];
+template <class Math>
+void to_quad_order(uint32_t* words, int64_t k) {
+  constexpr int kVectors = 4 / Math::kDepth;
+  for (int64_t at = 0; at < k; at += kChunk, words += kVectors * kLanes) {
+    uint32_t natural[kLanes][kVectors];
+    std::memcpy(natural, words, sizeof natural);
     for (int lane = 0; lane < kLanes; ++lane) {
-      offsets[lane] = (row0 + lesser(row + lane, rows - 1)) / scale.row_block * scale.row_stride;
+      for (int i = 0; i < kVectors; ++i) words[i * kLanes + lane] = natural[lane][i];
     }
-    const bool uniform = offsets[0] == offsets[kLanes - 1];
-    uint32_t* panel = panels.data + row / kLanes * panels.stride;
-    const Line line = {k, scale.k_block - k0 % scale.k_block, scale.k_block};
-    const float* first = scale.data + k0 / scale.k_block * scale.k_stride;
-    for_each_run(line, [&](int64_t start, int64_t count, int64_t index) LOWP_INLINE_LAMBDA {
-      const float* scales = first + index * scale.k_stride;
-      Floats factors = splat(scales[offsets[0]]);
-      if (!uniform) {
-        LOWP_UNROLL
-        for (int lane = 1; lane < kLanes; ++lane) factors[lane] = scales[offsets[lane]];
-      }
-      for (int64_t i = start; i < start + count; ++i) {
-        store(panel + i * kLanes, load<Floats>(panel + i * kLanes) * factors);
-      }
-    });
   }
 }
 

@@ -70,6 +70,10 @@ Floats add_pairs(Floats low, Floats high) {
   return Floats{low[0], low[2], high[0], high[2]} + Floats{low[1], low[3], high[1], high[3]};
 }
 
+Floats permute(Floats values, Ints lanes) {
+  return Floats{values[lanes[0]], values[lanes[1]], values[lanes[2]], values[lanes[3]]};
+}
+
 int32_t max_lane(Ints values) {
   return greater(greater(values[0], values[1]), greater(values[2], values[3]));
 }

@@ -1,9 +1,12 @@
 // Instantiates the kernel templates for the including file's instruction set.
 #pragma once
 
+#include "cpu/kernels/axpy_kernel.h"
 #include "cpu/kernels/codec_kernels.h"
-#include "cpu/kernels/gemm_kernels.h"
+#include "cpu/kernels/dot_kernel.h"
+#include "cpu/kernels/scale_kernels.h"
 #include "cpu/kernels/stream_kernel.h"
+#include "cpu/kernels/tile_kernel.h"
 
 namespace lowp {
 namespace {
@@ -32,6 +35,7 @@ struct Float32Math {
 template <class Math, int kRows = Math::kTileRows, int kPanels = Math::kTilePanels>
 constexpr void add_kernels(Engine& engine) {
   engine.tile[kRows - 1][kPanels - 1] = tile<Math, kRows, kPanels>;
+  engine.scaled_tile[kRows - 1][kPanels - 1] = scaled_tile<Math, kRows, kPanels>;
   if constexpr (kPanels > 1) {
     add_kernels<Math, kRows, kPanels - 1>(engine);
   } else {
@@ -44,17 +48,15 @@ constexpr void add_kernels(Engine& engine) {
 template <class Math>
 constexpr Engine make_engine() {
   static_assert(kLanes % Math::kTileRows == 0, "a tile's rows lie in one panel");
-  Engine engine = {kLanes,
-                   Math::kDepth,
-                   Math::kTileRows,
-                   Math::kTilePanels,
-                   pack_along_k<Math>,
-                   pack_across_k<Math>,
-                   pack_row<Math>,
-                   {},
-                   {},
-                   {},
-                   {}};
+  Engine engine = {};
+  engine.lanes = kLanes;
+  engine.depth = Math::kDepth;
+  engine.tile_rows = Math::kTileRows;
+  engine.tile_panels = Math::kTilePanels;
+  engine.pack_along_k = pack_along_k<Math>;
+  engine.pack_across_k = pack_across_k<Math>;
+  engine.pack_row = pack_row<Math>;
+  engine.to_quad_order = to_quad_order<Math>;
   add_kernels<Math>(engine);
   // Float32 multiplies leave no ports idle for decoding.
   if constexpr (Math::kDepth == 2) {
@@ -65,8 +67,8 @@ constexpr Engine make_engine() {
 }
 
 template <class Math>
-constexpr Kernels make_kernels(const CodecKernels& codec) {
-  return {codec, make_engine<Math>(), nullptr, scale_panels, finish};
+constexpr Kernels make_kernels(const CodecKernels& codec, const Engine* bfloat16 = nullptr) {
+  return {codec, make_engine<Math>(), bfloat16, pack_scales, scale_panels, add_scaled, finish};
 }
 
 }  // namespace

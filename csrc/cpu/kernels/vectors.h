@@ -39,6 +39,7 @@ LOWP_INLINE Words to_float16(Floats values);
 LOWP_INLINE void transpose(Words (&rows)[kLanes]);
 // The sums of neighbouring lanes: those of `low`, then those of `high`.
 LOWP_INLINE Floats add_pairs(Floats low, Floats high);
+LOWP_INLINE Floats permute(Floats values, Ints lanes);
 LOWP_INLINE int32_t max_lane(Ints values);
 // The inputs are float32 quotients, whose NaNs are quiet.
 LOWP_INLINE Words encode_chunk(const Ints (&quotients)[4], bool saturate);
@@ -111,6 +112,10 @@ LOWP_INLINE void store_prefix(char* target, Vector value, int64_t bytes) {
   }
 }
 
+LOWP_INLINE Floats load_some(const float* source, int64_t count) {
+  return Floats(load_bytes(reinterpret_cast<const char*>(source), count * sizeof(float)));
+}
+
 LOWP_INLINE Words splat(uint32_t value) { return Words{} + value; }
 LOWP_INLINE Floats splat(float value) { return value - Floats{}; }  // adding would lose -0
 
@@ -118,6 +123,22 @@ LOWP_INLINE Floats splat(float value) { return value - Floats{}; }  // adding wo
 LOWP_INLINE void prefetch(const char* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
 }
+
+// Walks along rows of `length` bytes, one after another, and prefetches as it goes.
+struct RowPrefetcher {
+  const char* base;
+  int64_t row_offset, stride, length;
+  int64_t at = 0;
+
+  template <int kBytes>
+  LOWP_INLINE void advance() {
+    LOWP_UNROLL
+    for (int line = 0; line < kBytes; line += kCacheLine) prefetch(base, row_offset + at + line);
+    at += kBytes;
+    row_offset += at >= length ? stride : 0;
+    at -= at >= length ? length : 0;
+  }
+};
 
 // Calls body(start, count) over [0, size). In the main loop, count is the constant `kStep`.
 template <int64_t kStep, class Body>
