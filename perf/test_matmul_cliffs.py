@@ -192,28 +192,32 @@ def grouped(layout, counts, n=768, k=512):
 def test_mostly_empty_experts(cliff, layout, rows):
     counts = [rows, *[0] * 31] * 8
     cliff(
-        grouped(layout, counts, n=2048 // 4, k=1024),
-        grouped(layout, [rows] * 8, n=2048 // 4, k=1024),
+        grouped(layout, counts, n=512, k=1024),
+        grouped(layout, [rows] * 8, n=512, k=1024),
         work=f"grouped {layout}, 8 of 256 experts with {rows} rows",
         against="8 experts",
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "counts"),
-    [
-        ("8 of 256 experts with 16 rows", [16, *[0] * 31] * 8),
-        ("256 experts with 2 rows", [2] * 256),
-    ],
-    ids=["few", "all"],
-)
-def test_weight_gradients_of_small_groups(cliff, name, counts):
-    out = torch.empty(256, 512, 768, dtype=torch.bfloat16)
+def test_weight_gradients_of_mostly_empty_experts(cliff):
+    out = torch.empty(256, 512, 256, dtype=torch.bfloat16)
     cliff(
-        grouped("TN", counts),
+        grouped("TN", [16, *[0] * 31] * 8, n=256),
         lambda turn: out.fill_(1),
-        work=f"grouped TN, {name}",
+        work="grouped TN, 8 of 256 experts with 16 rows",
         against="filling the result",
+        rounds=12,
+    )
+
+
+@pytest.mark.parametrize("layout", ["NT", "NN", "TN"])
+def test_ragged_groups(cliff, layout):
+    cliff(
+        grouped(layout, [1, 45, 3, 15] * 16),
+        grouped(layout, [16] * 64),
+        work=f"grouped {layout}, 64 experts with 1 to 45 rows",
+        against="16 rows each",
+        rounds=12,
     )
 
 
@@ -224,4 +228,5 @@ def test_growth_of_experts(growth, layout):
         grouped(layout, [5, 0, 40, 0] * 60),
         work=f"grouped {layout}, ten times the experts",
         work_ratio=10,
+        rounds=8,
     )

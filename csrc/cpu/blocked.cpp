@@ -131,12 +131,15 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
       ceil_div(block.rows, engine.tile_rows) * ceil_div(block.columns, tile_width), args.steps);
   for (int64_t row = 0; row < block.rows; row += engine.tile_rows) {
     const int64_t rows = std::min<int64_t>(engine.tile_rows, block.rows - row);
+    // Sums that are finished in one go need not leave L1.
+    const Sums band = {sums.data + (first && writer ? 0 : row) * sums.stride + block.column,
+                       sums.stride};
     args.a = rows_from(work.a.values(), row);
     if (plan.a_scaling == Scaling::kPartialSums) scales.a = rows_from(work.a.scales(), row);
     for (int64_t panel = 0; panel < panel_count; panel += engine.tile_panels) {
       const int64_t panels = std::min<int64_t>(engine.tile_panels, panel_count - panel);
       args.b = panels_from(work.b.values(), panel);
-      args.sums = {sums.data + row * sums.stride + block.column + panel * lanes, sums.stride};
+      args.sums = {band.data + panel * lanes, band.stride};
       args.prefetch = work.queue.take();
       if (work.segments.empty()) {
         engine.tile[rows - 1][panels - 1](args);
@@ -145,9 +148,7 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
         engine.scaled_tile[rows - 1][panels - 1](args, scales);
       }
     }
-    if (!writer) continue;
-    writer->write({sums.data + row * sums.stride + block.column, sums.stride},
-                  {row, rows, block.column, block.columns});
+    if (writer) writer->write(band, {row, rows, block.column, block.columns});
   }
 }
 

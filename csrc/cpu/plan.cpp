@@ -14,16 +14,17 @@ Method choose_method(const Product& product, const Engine& engine) {
   const Operand& b = product.b;
   if (product.k == 0) return Method::kNoSums;
   // The thin kernels decode b once for each call, which pays up to a call and a half.
+  const bool thin = product.m <= engine.tile_rows * 3 / 2;
   if (b.runs_across_k())
-    return product.m <= kMaxAxpyRows * 3 / 2 ? Method::kAxpy : Method::kBlocked;
-  // There is room to stage either the codes or their scales.
-  const bool both_strided = b.is_strided() && b.scale.k_stride > 1;
-  if (product.m <= engine.tile_rows * 3 / 2 && !both_strided) return Method::kDot;
+    return thin && product.m <= kMaxTileRows ? Method::kAxpy : Method::kBlocked;
   // Streaming multiplies whole panels of rows, so it needs them nearly full.
   const bool fills_panels =
-      product.m <= 128 && round_up(product.m, kRowUnit) <= product.m * 9 / 8 + 2;
+      product.m <= 128 && round_up(product.m, kRowUnit) <= product.m * 9 / 8 + 5;
   const bool streams = engine.stream[0] && common_run(product.a.scale, b.scale) == 0;
-  return streams && fills_panels ? Method::kStream : Method::kBlocked;
+  if (streams && fills_panels) return Method::kStream;
+  // There is room to stage either the codes or their scales.
+  const bool both_strided = b.is_strided() && b.scale.k_stride > 1;
+  return thin && !both_strided ? Method::kDot : Method::kBlocked;
 }
 
 // Whether a method can scale partial sums over runs of this length, for less than scaling values.
@@ -71,6 +72,8 @@ void choose_blocking(const Product& product, Plan& plan) {
   // The rows of a stay in L1.
   if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
   if (plan.method == Method::kStream) return set(m, m <= 64 ? 1024 : 512, 0, m <= 32 ? 2048 : 1024);
+  // With a short K the time goes into writing the result, so it is written in long runs.
+  if (product.k <= 64) return set(256, 3 * kWideBlock, 3 * kWideBlock, 128);
   // With few rows the time goes into fetching b, so it is read in long runs.
   if (m <= 96 && product.b.runs_across_k()) return set(m, 768, kWideBlock, 128);
   if (m <= 96) return set(m, 768, kTileWidth, 512);
@@ -81,13 +84,15 @@ void choose_blocking(const Product& product, Plan& plan) {
 void balance_parts(const Product& product, int64_t workers, Plan& plan) {
   const bool by_tiles = plan.method == Method::kBlocked && !product.b.runs_across_k();
   const int64_t column_unit = by_tiles ? kTileWidth : kCacheLine;
+  // A lone panel is streamed in another order than a pair, so pairs stay together.
+  const int64_t row_unit = plan.method == Method::kStream ? 2 * kRowUnit : kRowUnit;
   int64_t down = ceil_div(product.m, plan.part_rows);
   int64_t across = ceil_div(product.n, plan.part_columns);
-  const auto rows = [&] { return round_up(ceil_div(product.m, down), kRowUnit); };
+  const auto rows = [&] { return round_up(ceil_div(product.m, down), row_unit); };
   const auto columns = [&] { return round_up(ceil_div(product.n, across), column_unit); };
   const auto parts = [&] { return ceil_div(product.m, rows()) * ceil_div(product.n, columns()); };
   while (parts() % workers != 0 && parts() < 8 * workers) {
-    const bool can_split_rows = rows() > kRowUnit, can_split_columns = columns() > column_unit;
+    const bool can_split_rows = rows() > row_unit, can_split_columns = columns() > column_unit;
     if (!can_split_rows && !can_split_columns) break;
     ++(can_split_rows && (!can_split_columns || rows() > columns()) ? down : across);
   }
@@ -106,10 +111,8 @@ Product in_fastest_order(const Product& product, const Kernels& kernels) {
   std::swap(mirrored.a, mirrored.b);
   std::swap(mirrored.m, mirrored.n);
   mirrored.mirrored = true;
-  return choose_method(mirrored, choose_engine(mirrored, kernels)) == Method::kBlocked &&
-                 mirrored.m > kTileWidth
-             ? product
-             : mirrored;
+  const Method method = choose_method(mirrored, choose_engine(mirrored, kernels));
+  return method != Method::kBlocked || mirrored.m <= kTileWidth ? mirrored : product;
 }
 
 Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers) {

@@ -1,7 +1,6 @@
 // Products with a few rows, where reading b is the cost: its codes are decoded inside the
 // multiplying kernels. Only the rows of a are unpacked.
 #include <algorithm>
-#include <numeric>
 
 #include "cpu/epilogue.h"
 
@@ -10,7 +9,9 @@ namespace {
 
 // Where b is staged, or read by a second call, it goes by in strips that stay in the cache.
 constexpr int64_t kStripBytes = 32768;
-constexpr int64_t kReadAheadBytes = 16384;
+
+// How many rows of b lie between the one being read and the one being prefetched.
+int64_t rows_ahead(int64_t k) { return std::max<int64_t>(8, 16384 / k); }
 
 int64_t strip_size(bool needed, int64_t lines, int64_t line_bytes) {
   return needed ? round_up(ceil_div(kStripBytes, line_bytes), 8) : lines;
@@ -51,15 +52,14 @@ class LaneScaler {
     const bool on_values = plan.b_scaling == Scaling::kValues;
     b_ = on_values ? product.b.scale : on_partial_sums(product.b.scale, plan.b_scaling);
     scales_ = {};
-    const int64_t run = common_run(a, b_), lanes = plan.engine->lanes, chunk = 4 * lanes;
-    if (run == 0) return;
+    if (!varies_along_k(a) && !varies_along_k(b_)) return;
     scales_.scaling = on_values ? Scaling::kValues : Scaling::kPartialSums;
-    scales_.span = on_values ? lanes : std::max(chunk, std::gcd(run, plan.k_step));
-    const int64_t size = ceil_div(round_up(span.k, chunk), scales_.span) * lanes;
-    int32_t* blocks = block_scratch_.reserve(size);
+    const int64_t lanes = plan.engine->lanes, lane_width = on_values ? 1 : 4;
+    const int64_t size = round_up(span.k, 4 * lanes) / lane_width;
+    int32_t* blocks = block_scratch_.reserve(size + size / lanes);
     if (varies_along_k(a)) {
       float* a_scales = a_scratch_.reserve(span.rows * size);
-      find_blocks(a, span, lanes, size, blocks);
+      find_blocks(a, span, lane_width, size, blocks);
       for (int64_t row = 0; row < span.rows; ++row) {
         const Span own = blocks_of(a, {span.row + row, 1, span.k0, span.k});
         const float* first = reinterpret_cast<const float*>(matrix_of(a, own).data);
@@ -68,8 +68,15 @@ class LaneScaler {
       scales_.a = a_scales;
       scales_.a_stride = size;
     }
-    find_blocks(b_, span, lanes, size, blocks);
-    scales_.blocks = blocks;
+    find_blocks(b_, span, lane_width, size, blocks);
+    int32_t* windows = blocks + size;
+    const int32_t last_window = int32_t(std::max<int64_t>(0, blocks_of(b_, span).k - lanes));
+    for (int64_t i = 0; i < size / lanes; ++i) {
+      const int32_t window = windows[i] = std::min(blocks[i * lanes], last_window);
+      for (int64_t lane = 0; lane < lanes; ++lane) blocks[i * lanes + lane] -= window;
+    }
+    scales_.windows = windows;
+    scales_.picks = blocks;
   }
 
   bool scales_sums() const { return scales_.scaling == Scaling::kPartialSums; }
@@ -84,21 +91,18 @@ class LaneScaler {
     scales.b = {reinterpret_cast<const float*>(rows.data), rows.row_stride, 1, b_.row_block, 0};
     scales.first_row = strip.row % b_.row_block;
     scales.block_count = blocks.k;
+    scales.read_ahead = rows_ahead(strip.k) * rows.row_stride * 4;
     return scales;
   }
 
  private:
   // Lanes past the end of K stay in the last block.
-  void find_blocks(const Scale& scale, const Span& span, int64_t lanes, int64_t size,
-                   int32_t* blocks) const {
-    const int64_t lane_width = std::min<int64_t>(4, scales_.span / lanes);
+  static void find_blocks(const Scale& scale, const Span& span, int64_t lane_width, int64_t size,
+                          int32_t* blocks) {
     int64_t end = scale.k_block - span.k0 % scale.k_block;
-    int32_t block = 0;
-    for (int64_t start = 0, i = 0; i < size; start += scales_.span) {
-      for (int64_t lane = 0; lane < lanes; ++lane) {
-        if (end <= start + lane * lane_width && end < span.k) end += scale.k_block, ++block;
-        blocks[i++] = block;
-      }
+    for (int32_t lane = 0, block = 0; lane < size; ++lane) {
+      if (end <= lane * lane_width && end < span.k) end += scale.k_block, ++block;
+      blocks[lane] = block;
     }
   }
 
@@ -111,11 +115,11 @@ class LaneScaler {
 // Adds the products of rows of a, which start at `span.k0`, and a span of b.
 void add_by_axpy(const Operand& b, const Span& span, const Engine& engine, Panels a, int64_t rows,
                  Sums sums) {
-  const int64_t strip = strip_size(rows > kMaxAxpyRows || b.is_strided(), span.k, span.rows);
+  const int64_t strip = strip_size(rows > engine.tile_rows || b.is_strided(), span.k, span.rows);
   for (int64_t k = 0; k < span.k; k += strip) {
     const Block codes = b.across_k({span.row, span.rows, span.k0 + k, std::min(strip, span.k - k)});
-    for (int64_t row = 0; row < rows; row += kMaxAxpyRows) {
-      engine.axpy[std::min<int64_t>(kMaxAxpyRows, rows - row) - 1](
+    for (int64_t row = 0; row < rows; row += engine.tile_rows) {
+      engine.axpy[std::min<int64_t>(engine.tile_rows, rows - row) - 1](
           {a.data + row * a.stride + k / engine.depth, a.stride, codes,
            Sums{sums.data + row * sums.stride, sums.stride}, 0});
     }
@@ -142,7 +146,7 @@ void multiply_by_dots(const Product& product, const Plan& plan, const Part& part
     for (int64_t column = 0; column < part.columns; column += strip) {
       const Span span = {part.column + column, std::min(strip, part.columns - column), k0, k};
       const Block codes = product.b.along_k(span);
-      const int64_t ahead = ceil_div(kReadAheadBytes, k) * codes.stride;
+      const int64_t ahead = rows_ahead(k) * codes.stride;
       LaneScales scales = scaler.of(span);
       for (int64_t row = 0; row < part.rows; row += most) {
         if (scales.a && row > 0) scales.a += most * scales.a_stride;
@@ -190,7 +194,7 @@ void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part
 void multiply_streamed(const Product& product, const Plan& plan, const Part& part) {
   thread_local Scratch<uint32_t> a_scratch;
   const Engine& engine = *plan.engine;
-  const int64_t panels = ceil_div(part.rows, engine.lanes), strip = engine.lanes;
+  const int64_t panels = ceil_div(part.rows, engine.lanes), strip = engine.lanes / 2;
 
   const Sums sums = zeroed_sums(panels * engine.lanes, part.columns);
   for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
@@ -198,13 +202,14 @@ void multiply_streamed(const Product& product, const Plan& plan, const Part& par
     const int64_t a_stride = (round_up(k, kCacheLine) / engine.depth + 1) * engine.lanes;
     uint32_t* a = a_scratch.reserve(panels * a_stride);
     engine.pack_along_k(product.a.along_k({part.row, part.rows, k0, k}), {a, a_stride});
+    if (panels % 2) engine.fold_panel(a + (panels - 1) * a_stride, a_stride / engine.lanes - 1);
     for (int64_t column = 0; column < part.columns; column += strip) {
       const Block codes =
           product.b.along_k({part.column + column, std::min(strip, part.columns - column), k0, k});
       for (int64_t panel = 0; panel < panels; panel += 2) {
         const Sums corner = {sums.data + panel * engine.lanes * sums.stride + column, sums.stride};
         engine.stream[panel + 1 < panels](
-            {a + panel * a_stride, a_stride, codes, corner, strip * codes.stride});
+            {a + panel * a_stride, a_stride, codes, corner, rows_ahead(k) * codes.stride});
       }
     }
   }

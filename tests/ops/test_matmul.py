@@ -82,6 +82,9 @@ def powers_of_two(*shape):
         (20, 800, 1030),
         (47, 1100, 2100),
         (290, 400, 530),
+        (270, 1300, 40),
+        (4200, 3, 300),
+        (1100, 30, 260),
     ],
 )
 def test_sizes_beyond_every_block_are_exact(ops, m, n, k, layout):
@@ -105,6 +108,43 @@ def test_scales_along_a_long_k_are_exact(ops, m, a_group, b_group, layout):
     b_scale = powers_of_two(k // (b_group or k), n // (3 if m == 4 else 1))
     expected = exact(a, a_scale) @ exact(b, b_scale)
     assert torch.equal(multiply(ops, a, b, a_scale, b_scale, layout), expected.float())
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+@pytest.mark.parametrize(("m", "n"), [(1, 37), (7, 70), (11, 21), (30, 50), (90, 5)])
+def test_every_length_of_group_is_exact(ops, m, n, layout):
+    k = 1260
+    a, b = small_integers(m, k), small_integers(k, n)
+    for a_group, b_group in (k, 1), (k, 2), (k, 4), (k, 9), (k, 63), (k, 180), (20, k), (12, 28):
+        a_scale, b_scale = powers_of_two(m, k // a_group), powers_of_two(k // b_group, n)
+        for scale in b_scale, b_scale[:, :1]:
+            expected = (exact(a, a_scale) @ exact(b, scale)).float()
+            for style in "contiguous", "transposed":
+                styles = ["contiguous"] * 3 + [style] * 2
+                assert torch.equal(
+                    multiply(ops, a, b, a_scale, scale, layout, styles=styles), expected
+                )
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+@pytest.mark.parametrize("m", [1, 10, 16, 20])
+@pytest.mark.parametrize("groups", [1, 20])
+def test_a_large_strided_b_is_exact(ops, m, groups, layout):
+    a, b, b_scale = small_integers(m, 2400), small_integers(2400, 70), powers_of_two(groups, 70)
+    expected = (exact(a) @ exact(b, b_scale)).float()
+    for style in STRIDES:
+        out = multiply(ops, a, b, None, b_scale, layout, styles=[style] * 5)
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("m", [2, 40])
+@pytest.mark.parametrize("at", [8, 9])
+def test_an_inf_at_the_edge_of_an_odd_group_stays_inf(ops, m, at):
+    a, b = oracle.encode(torch.ones(m, 27)), oracle.encode(torch.ones(27, 20))
+    a[0, at], b[at, 3] = 0x6F, 0x6F
+    b_scale = powers_of_two(3, 20)
+    out = multiply(ops, a, b, None, b_scale, "NT")
+    assert_same_bits(out, (exact(a) @ exact(b, b_scale)).float())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -16,73 +16,61 @@ struct Rows {
   RowPrefetcher ahead;  // later rows, in order, since memory serves one stream faster than many
 };
 
-template <int kWidth>
-LOWP_INLINE Floats scales_of(const Rows<kWidth>& b, int w, const LaneScales& scales, int64_t span) {
-  const int32_t* blocks = scales.blocks + span * kLanes;
-  const float* first = b.scales[w] + blocks[0];
-  if (scales.span > kChunk) return splat(*first);
-  return permute(load_some(first, scales.block_count - blocks[0]), load<Ints>(blocks) - blocks[0]);
+LOWP_INLINE Floats scales_of(const float* row, const LaneScales& scales, int64_t index) {
+  return permute(load<Floats>(row + scales.windows[index]),
+                 load<Ints>(scales.picks + index * kLanes));
 }
 
+enum class DotScales { kNone, kValuesOfB, kSumsOfB, kSumsOfBoth };
+
 // Multiplies one register of codes from each row of b.
-template <class Math, Scaling kScaling, int kRows, int kWidth>
+template <class Math, DotScales kScales, int kRows, int kWidth>
 LOWP_INLINE void dot_chunk(const ThinArgs& args, const LaneScales& scales, Rows<kWidth>& b,
-                           uint64_t at, int64_t count, Floats (&sums)[kRows][kWidth]) {
+                           uint64_t chunk, int64_t count, Floats (&sums)[kRows][kWidth]) {
   constexpr int kVectors = 4 / Math::kDepth;
+  constexpr bool kOnSums = kScales >= DotScales::kSumsOfB;
   b.ahead.template advance<kWidth * kChunk>();
   Words values[kWidth][kVectors];
+  Floats factors[kWidth] = {};
   LOWP_UNROLL
   for (int w = 0; w < kWidth; ++w) {
-    const Words codes = load_bytes(b.codes[w] + at, count);
-    if constexpr (kScaling == Scaling::kPartialSums) {
+    const Words codes = load_bytes(b.codes[w] + chunk * kChunk, count);
+    if constexpr (kOnSums) {
       Math::decode_transposed(codes, values[w]);
+      factors[w] = scales_of(b.scales[w], scales, chunk);
+      prefetch(reinterpret_cast<const char*>(b.scales[w] + scales.windows[chunk]),
+               scales.read_ahead);
     } else {
       Math::decode(codes, values[w]);
     }
-    if constexpr (kScaling == Scaling::kValues) {
-      LOWP_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        values[w][i] = Words(Floats(values[w][i]) * scales_of(b, w, scales, at / kLanes + i));
-      }
+    LOWP_UNROLL
+    for (int i = 0; kScales == DotScales::kValuesOfB && i < kVectors; ++i) {
+      const int64_t index = chunk * kVectors + i;
+      values[w][i] = Words(Floats(values[w][i]) * scales_of(b.scales[w], scales, index));
+      prefetch(reinterpret_cast<const char*>(b.scales[w] + scales.windows[index]),
+               scales.read_ahead);
     }
   }
-  const uint32_t* a = args.a + at / Math::kDepth;
+  const uint32_t* a = args.a + chunk * kVectors * kLanes;
   LOWP_UNROLL
-  for (int i = 0; i < kVectors; ++i) {
+  for (int r = 0; r < kRows; ++r) {
+    Floats partial[kWidth] = {};
     LOWP_UNROLL
-    for (int r = 0; r < kRows; ++r) {
+    for (int i = 0; i < kVectors; ++i) {
       const Words row = load<Words>(a + r * args.a_stride + i * kLanes);
       LOWP_UNROLL
-      for (int w = 0; w < kWidth; ++w)
-        sums[r][w] = Math::multiply_add(sums[r][w], row, values[w][i]);
-    }
-  }
-}
-
-// Adds one span's products, times their scales. Only a span of one register may be cut short.
-template <class Math, int kRows, int kWidth>
-LOWP_INLINE void dot_span(const ThinArgs& args, const LaneScales& scales, Rows<kWidth>& b,
-                          int64_t span, int64_t count, Floats (&sums)[kRows][kWidth]) {
-  constexpr Scaling kScaling = Scaling::kPartialSums;
-  Floats partial[kRows][kWidth] = {};
-  int64_t at = span * scales.span;
-  const int64_t end = at + scales.span;
-  do {
-    dot_chunk<Math, kScaling>(args, scales, b, at, count, partial);
-    at += kChunk;
-  } while (count == kChunk && at < end);
-  LOWP_UNROLL
-  for (int w = 0; w < kWidth; ++w) {
-    const Floats factors = scales_of(b, w, scales, span);
-    if (scales.a) {
-      const float* a = scales.a + span * kLanes;
-      LOWP_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        sums[r][w] += partial[r][w] * (factors * load<Floats>(a + r * scales.a_stride));
+      for (int w = 0; w < kWidth; ++w) {
+        Floats& sum = kOnSums ? partial[w] : sums[r][w];
+        sum = Math::multiply_add(sum, row, values[w][i]);
       }
-    } else {
-      LOWP_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[r][w] += partial[r][w] * factors;
+    }
+    LOWP_UNROLL
+    for (int w = 0; kOnSums && w < kWidth; ++w) {
+      Floats factor = factors[w];
+      if (kScales == DotScales::kSumsOfBoth) {
+        factor *= load<Floats>(scales.a + r * scales.a_stride + chunk * kLanes);
+      }
+      sums[r][w] += partial[w] * factor;
     }
   }
 }
@@ -101,36 +89,36 @@ LOWP_INLINE Floats sum_each(const Floats (&sums)[kRows][kWidth]) {
   }
 }
 
-template <class Math, Scaling kScaling, int kRows, int kWidth>
+template <class Math, DotScales kScales, int kRows>
 void dot_rows(const ThinArgs args, const LaneScales scales) {
-  const int64_t tail = args.b.k % kChunk, end = args.b.k - tail;
-  const int64_t spans = kScaling == Scaling::kPartialSums ? end / scales.span : 0;
+  // The sums may take half of the registers.
+  constexpr int kFit = kLanes / kRows;
+  constexpr int kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
+  const int64_t chunks = args.b.k / kChunk, tail = args.b.k % kChunk;
   const float* scale_row = scales.b.data;
   int64_t row_in_block = scales.first_row;
   for (int64_t first = 0; first < args.b.rows; first += kWidth) {
     Rows<kWidth> b = {};
+    float short_rows[kWidth][kLanes];  // scales that would not fill a window
     LOWP_UNROLL
     for (int w = 0; w < kWidth; ++w) {
       b.codes[w] = args.b.data + lesser(first + w, args.b.rows - 1) * args.b.stride;
+      if (kScales == DotScales::kNone) continue;
       b.scales[w] = scale_row;
-      if (kScaling == Scaling::kResult || first + w + 1 >= args.b.rows) continue;
-      if (++row_in_block < scales.b.row_block) continue;
+      if (scales.block_count < kLanes) {
+        store(short_rows[w], load_some(scale_row, scales.block_count));
+        prefetch(reinterpret_cast<const char*>(scale_row), scales.read_ahead);
+        b.scales[w] = short_rows[w];
+      }
+      if (first + w + 1 >= args.b.rows || ++row_in_block < scales.b.row_block) continue;
       scale_row += scales.b.row_stride;
       row_in_block = 0;
     }
     b.ahead = {b.codes[0], args.read_ahead, args.b.stride, args.b.k};
     Floats sums[kRows][kWidth] = {};
     // The tail goes first: after the loop, it would have GCC copy every sum on every step.
-    if constexpr (kScaling == Scaling::kPartialSums) {
-      if (tail) dot_span<Math>(args, scales, b, spans, tail, sums);
-      for (int64_t span = 0; span < spans; ++span)
-        dot_span<Math>(args, scales, b, span, kChunk, sums);
-    } else {
-      if (tail) dot_chunk<Math, kScaling>(args, scales, b, end, tail, sums);
-      for (int64_t at = 0; at < end; at += kChunk) {
-        dot_chunk<Math, kScaling>(args, scales, b, at, kChunk, sums);
-      }
-    }
+    if (tail) dot_chunk<Math, kScales>(args, scales, b, chunks, tail, sums);
+    for (int64_t i = 0; i < chunks; ++i) dot_chunk<Math, kScales>(args, scales, b, i, kChunk, sums);
     float totals[kLanes];
     store(totals, sum_each<0, kLanes>(sums));
     LOWP_UNROLL
@@ -144,19 +132,13 @@ void dot_rows(const ThinArgs args, const LaneScales scales) {
 
 template <class Math, int kRows>
 void dot(const ThinArgs& args, const LaneScales& scales) {
-  // The sums may take half of the registers, and so may those of a span and the totals together.
-  constexpr int kFit = kLanes / kRows;
-  constexpr int kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
-  constexpr int kSpanWidth = kFit >= 8 ? 4 : kFit >= 4 ? 2 : 1;
-  if (scales.scaling == Scaling::kPartialSums) {
-    return dot_rows<Math, Scaling::kPartialSums, kRows, kSpanWidth>(args, scales);
-  }
-  if constexpr (Math::kDepth == 1) {
-    if (scales.scaling == Scaling::kValues) {
-      return dot_rows<Math, Scaling::kValues, kRows, kWidth>(args, scales);
-    }
-  }
-  dot_rows<Math, Scaling::kResult, kRows, kWidth>(args, scales);
+  // Float32 rows of `a` carry their own scales, and only float32 values can take those of b.
+  constexpr DotScales kOwn = Math::kDepth == 1 ? DotScales::kValuesOfB : DotScales::kSumsOfBoth;
+  if (scales.scaling == Scaling::kValues || scales.a)
+    return dot_rows<Math, kOwn, kRows>(args, scales);
+  if (scales.scaling == Scaling::kResult)
+    return dot_rows<Math, DotScales::kNone, kRows>(args, scales);
+  dot_rows<Math, DotScales::kSumsOfB, kRows>(args, scales);
 }
 
 }  // namespace

@@ -92,17 +92,18 @@ struct ThinArgs {
   int64_t read_ahead;  // not for `axpy`: bytes from the codes being read to those being prefetched
 };
 
-// Scales for the dot kernels, which apply one register of them to each `span` of K. For partial
-// sums, a lane holds four neighbouring products of each register of codes in the span, and the
-// words of `a` are in that order. For values, the span is one register of floats.
+// Scales for the dot kernels, which have one for each lane of a register. On values, that is a
+// register of floats. On partial sums, it is a register of codes: a lane sums four neighbouring
+// products, and the words of `a` are in that order.
 struct LaneScales {
   Scaling scaling;
-  int64_t span;
   Scale b;              // contiguous along K, and from the block of the first row and of K's start
   int64_t first_row;    // within that block
   int64_t block_count;  // along K
-  const int32_t* blocks;  // of b, by [span][lane]
-  const float* a;         // by [row][span][lane], or null
+  int64_t read_ahead;
+  const int32_t* windows;  // by [register]: where to load a register of a row's scales from
+  const int32_t* picks;    // by [register][lane]: which of those to take
+  const float* a;          // by [row][register][lane], or null
   int64_t a_stride;
 };
 
@@ -117,13 +118,12 @@ struct Epilogue {
 
 constexpr int kMaxTileRows = 8;
 constexpr int kMaxTilePanels = 3;
-constexpr int kMaxAxpyRows = 4;
 
 // The matmul kernels around one multiply-add instruction.
 struct Engine {
   int lanes;
   int depth;
-  int tile_rows;  // also the most that `dot` takes
+  int tile_rows;  // also the most that `dot` and `axpy` take
   int tile_panels;
   void (*pack_along_k)(const Block&, Panels);
   void (*pack_across_k)(const Block&, Panels);  // codes only
@@ -133,8 +133,9 @@ struct Engine {
   void (*tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&);
   void (*scaled_tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&, const TileScales&);
   void (*dot[kMaxTileRows])(const ThinArgs&, const LaneScales&);  // b contiguous along K
-  void (*axpy[kMaxAxpyRows])(const ThinArgs&);                    // b contiguous across K
+  void (*axpy[kMaxTileRows])(const ThinArgs&);                    // b contiguous across K
   void (*stream[2])(const ThinArgs&);  // by [panels of a - 1]; null where it would not pay
+  void (*fold_panel)(uint32_t* panel, int64_t words);  // for stream[0]
 };
 
 }  // namespace lowp

@@ -40,7 +40,7 @@ constexpr void add_kernels(Engine& engine) {
     add_kernels<Math, kRows, kPanels - 1>(engine);
   } else {
     engine.dot[kRows - 1] = dot<Math, kRows>;
-    if constexpr (kRows <= kMaxAxpyRows) engine.axpy[kRows - 1] = axpy<Math, kRows>;
+    engine.axpy[kRows - 1] = axpy<Math, kRows>;
     if constexpr (kRows > 1) add_kernels<Math, kRows - 1>(engine);
   }
 }
@@ -60,6 +60,7 @@ constexpr Engine make_engine() {
   add_kernels<Math>(engine);
   // Float32 multiplies leave no ports idle for decoding.
   if constexpr (Math::kDepth == 2) {
+    engine.fold_panel = fold_panel;
     engine.stream[0] = stream<Math, 1>;
     engine.stream[1] = stream<Math, 2>;
   }
