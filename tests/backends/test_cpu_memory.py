@@ -55,7 +55,7 @@ def test_strided_input_at_the_end_of_memory(native, dtype):
 @pytest.mark.parametrize("a_type", [torch.uint8, *FLOATS])
 def test_matmul_at_the_end_of_memory(native, layout, a_type):
     for m, n, (k, groups) in itertools.product(
-        [1, 5, 15, 19, 31], [1, 67], [(3, 1), (71, 71), (128, 2)]
+        [1, 5, 15, 19, 31], [1, 67], [(3, 1), (71, 71), (128, 2), (260, 65)]
     ):
         a = oracle.normal_codes(m, k) if a_type == torch.uint8 else torch.randn(m, k).to(a_type)
         b, scale, bias = oracle.normal_codes(k, n), oracle.random_scale(groups, n), torch.randn(n)
