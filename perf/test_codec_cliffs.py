@@ -116,8 +116,11 @@ def test_strides(versus, op, layout):
     ids=str,
 )
 def test_transposed(versus, op, dtype, per):
-    changes = {"layout": "transposed"}
-    versus(op, f"transposed, per {per}", changes, "contiguous", dtype=dtype, block=BLOCKS[per])
+    # A transposed row runs across all of memory, and needs two passes as a contiguous column does.
+    like = "column" if per == "row" else per
+    changes = {"layout": "transposed", "block": BLOCKS[per]}
+    shared = {"dtype": dtype, "block": BLOCKS[like]}
+    versus(op, f"transposed, per {per}", changes, f"contiguous, per {like}", **shared)
 
 
 @pytest.mark.parametrize(

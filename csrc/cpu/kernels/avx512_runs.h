@@ -29,12 +29,18 @@ void encode_bfloat16_run(const Band& band, uint32_t scale, bool saturate) {
   const int scale_exponent = scale >> 23;
   const __m512i largest_finite = bytes_of(lesser(scale_exponent + 128, 255));
 
-  for_each_chunk<2, 1>(band, [&](const char* x, int64_t, int64_t count) LOWP_INLINE_LAMBDA {
+  struct Split {
+    __m512i low, high, quotient, exponent;
+  };
+  const auto split = [&](const char* x, int64_t, int64_t count) LOWP_INLINE_LAMBDA {
     const __m512i first = __m512i(load_bytes(x, 2 * count));
     const __m512i second = __m512i(load_bytes(x + kChunk, 2 * count - kChunk));
     const __m512i low = _mm512_permutex2var_epi8(first, kEvenBytes.vector(), second);
     const __m512i high = _mm512_permutex2var_epi8(first, kOddBytes.vector(), second);
-    const __m512i quotient = quotients[low], exponent = exponent_of(high, low);
+    return Split{low, high, quotients[low], exponent_of(high, low)};
+  };
+  write_bytes<2>(band, split, [&](Split chunk) LOWP_INLINE_LAMBDA {
+    const auto [low, high, quotient, exponent] = chunk;
     const __m512i raised = _mm512_adds_epu8(exponent, _mm512_srli_epi16(quotient, 4) & bytes_of(1));
     const __m512i binade = binade_of(raised, scale_exponent + 1 + kLowestExponent);
 
@@ -53,6 +59,21 @@ void encode_bfloat16_run(const Band& band, uint32_t scale, bool saturate) {
 constexpr Table<64> kIntoHighHalves([](int at) { return at / 4 * 2 + at % 2; });
 
 struct Avx512Codec {
+  template <DType kType>
+  static LOWP_INLINE void store_chunk(char* out, const Floats (&values)[4], int64_t count) {
+    // The conversion to bfloat16 would flush these.
+    const auto subnormal = [&](int i) LOWP_INLINE_LAMBDA {
+      return _mm512_fpclass_ps_mask(values[i], 0x20);
+    };
+    if (kType != DType::kBFloat16 ||
+        !_kortestz_mask16_u8(_kor_mask16(subnormal(0), subnormal(1)),
+                             _kor_mask16(subnormal(2), subnormal(3)))) {
+      return PlainCodec::store_chunk<kType>(out, values, count);
+    }
+    store_bytes(out, Words(_mm512_cvtne2ps_pbh(values[1], values[0])), 2 * count);
+    store_bytes(out + kChunk, Words(_mm512_cvtne2ps_pbh(values[3], values[2])), 2 * count - kChunk);
+  }
+
   template <DType kType>
   static LOWP_INLINE Floats load_floats(const char* x, int64_t count) {
     if (kType == DType::kFloat32 || count < kLanes) return PlainCodec::load_floats<kType>(x, count);
@@ -83,8 +104,9 @@ struct Avx512Codec {
     static constexpr Table<128> kMagnitudes([](int code) { return code; });
     char values[128 * size_of(kType)];
     const char* magnitudes = reinterpret_cast<const char*>(kMagnitudes.entries);
-    decode_part<kType>({{magnitudes, 0, 0}, {values, 0, 0}, 1, {128, 128, 128}, kType, false},
-                       ScalePerRun{&scale});
+    decode_part<Avx512Codec, kType>(
+        {{magnitudes, 0, 0}, {values, 0, 0}, 1, {128, 128, 128}, kType, false},
+        ScalePerRun{&scale});
     const Table<128> low([&](int code) { return values[2 * code]; });
     const Table<128> high([&](int code) { return values[2 * code + 1]; });
     const auto chunk = [&](const char* codes, int64_t, int64_t count,
@@ -94,7 +116,7 @@ struct Avx512Codec {
       store_bytes(out, pairs[0], 2 * count);
       store_bytes(out + kChunk, pairs[1], 2 * count - kChunk);
     };
-    for_each_chunk<1, 2>(band, chunk);
+    write_floats<2>(band, chunk);
     return true;
   }
 };

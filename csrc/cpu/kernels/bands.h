@@ -117,37 +117,58 @@ LOWP_INLINE void prefetch_lines(const char* base, int64_t offset) {
   }
 }
 
-// Calls body(in, column, count, out) for each kChunk elements. For a result of bytes, `out` is left
-// to this function, which stores what body returns: whole lines can then go past the cache, which
-// saves reading their old contents.
-template <int64_t kInSize, int64_t kOutSize, class Body>
-LOWP_INLINE void for_each_chunk(const Band band, Body body) {
-  const int64_t size = band.line.size;
+// Calls body(codes, column, count, out) for each kChunk elements.
+template <int64_t kOutSize, class Body>
+LOWP_INLINE void write_floats(const Band band, Body body) {
   for (int64_t row = 0; row < band.rows; ++row) {
     const char* in = band.in.data + row * band.in.stride;
     char* out = band.out.data + row * band.out.stride;
-    const bool uncached = kHasUncached && kOutSize == 1 && band.uncached && size >= 2 * kCacheLine;
+    in_steps<kChunk>(band.line.size, [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
+      prefetch_lines<kChunk>(in + at, band.in.ahead);
+      prefetch_lines<kChunk * kOutSize>(out + at * kOutSize, band.out.ahead);
+      body(in + at, at, count, out + at * kOutSize);
+    });
+  }
+}
+
+// Stores finish(begin(in, column, count)) for each kChunk elements. `begin` runs a step ahead, as
+// the whole chain is too long for the processor to overlap. Whole cache lines may go past the
+// cache, which saves reading their old contents.
+template <int64_t kInSize, class Begin, class Finish>
+LOWP_INLINE void write_bytes(const Band band, Begin begin, Finish finish) {
+  const int64_t size = band.line.size;
+  const bool uncached = kHasUncached && band.uncached && size >= 2 * kCacheLine;
+  for (int64_t row = 0; row < band.rows; ++row) {
+    const char* in = band.in.data + row * band.in.stride;
+    char* out = band.out.data + row * band.out.stride;
     const int64_t head = uncached ? -uintptr_t(out) % kCacheLine : 0;
     const int64_t end = head + ((size - head) & -int64_t(uncached ? kCacheLine : kChunk));
-    const auto chunk = [&](int64_t at, int64_t count, bool past_cache) LOWP_INLINE_LAMBDA {
+    const auto read = [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
       prefetch_lines<kChunk * kInSize>(in + at * kInSize, band.in.ahead);
-      if (!past_cache) prefetch_lines<kChunk * kOutSize>(out + at * kOutSize, band.out.ahead);
-      if constexpr (kOutSize == 1) {
-        const Words bytes = body(in + at * kInSize, at, count);
-        past_cache ? store_uncached(out + at, bytes) : store_bytes(out + at, bytes, count);
-      } else {
-        body(in + at * kInSize, at, count, out + at * kOutSize);
-      }
+      return begin(in + at * kInSize, at, count);
     };
-    if (end < size) prefetch(out, size * kOutSize - 1);
+    const auto write = [&](int64_t at, Words bytes, int64_t count, bool past_cache)
+                           LOWP_INLINE_LAMBDA {
+                             if (past_cache) return store_uncached(out + at, bytes);
+                             prefetch_lines<kChunk>(out + at, band.out.ahead);
+                             store_bytes(out + at, bytes, count);
+                           };
+    if (end < size) prefetch(out, size - 1);
     for (int64_t at = 0; at < size;) {
-      if (at == head && at < end) {
-        for (; at < end; at += kChunk) chunk(at, kChunk, uncached);
+      if (at != head || at == end) {
+        const int64_t count = lesser<int64_t>(kChunk, (at < head ? head : size) - at);
+        write(at, finish(read(at, count)), count, false);
+        at += count;
         continue;
       }
-      const int64_t count = lesser<int64_t>(kChunk, (at < head ? head : size) - at);
-      chunk(at, count, false);
-      at += count;
+      auto pending = read(at, kChunk);
+      for (; at + kChunk < end; at += kChunk) {
+        const auto next = read(at + kChunk, kChunk);
+        write(at, finish(pending), kChunk, uncached);
+        pending = next;
+      }
+      write(at, finish(pending), kChunk, uncached);
+      at = end;
     }
   }
 }

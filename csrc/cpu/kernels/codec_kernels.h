@@ -10,41 +10,55 @@ namespace {
 template <class Codec, DType kType, bool kHybrid, class Scales>
 void encode_part(const Band& band, Scales scales, bool saturate) {
   constexpr int64_t kSize = size_of(kType);
-  const auto chunk = [&](const char* x, int64_t column, int64_t count) LOWP_INLINE_LAMBDA {
+  struct Divided {
     Words sources[4];
     Ints quotients[4];
+  };
+  const auto divide = [&](const char* x, int64_t column, int64_t count) LOWP_INLINE_LAMBDA {
+    Divided chunk;
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int64_t at = i * kLanes, left = count - at;
-      sources[i] = load_raw<kType>(x + at * kSize, left);
+      const Floats values = Codec::template load_floats<kType>(x + at * kSize, left);
+      chunk.sources[i] = load_raw<kType>(x + at * kSize, left);
       // A reciprocal would be faster, and would change about one code in a thousand.
-      quotients[i] = Ints(Codec::template load_floats<kType>(x + at * kSize, left) /
-                          scales.at(column + at, left));
+      chunk.quotients[i] = Ints(values / scales.at(column + at, left));
     }
-    if (kHybrid) return Codec::template encode_hybrid<kType>(quotients, sources, saturate);
-    return encode_chunk(quotients, saturate);
+    return chunk;
   };
-  for_each_chunk<kSize, 1>(band, chunk);
+  write_bytes<kSize>(band, divide, [&](Divided chunk) LOWP_INLINE_LAMBDA {
+    if (!kHybrid) return encode_chunk(chunk.quotients, saturate);
+    return Codec::template encode_hybrid<kType>(chunk.quotients, chunk.sources, saturate);
+  });
 }
 
-template <DType kType, class Scales>
+template <class Codec, DType kType, class Scales>
 void decode_part(const Band& band, Scales scales) {
   constexpr int64_t kSize = size_of(kType);
   const auto chunk = [&](const char* codes, int64_t column, int64_t count,
                          char* out) LOWP_INLINE_LAMBDA {
     Words values[4];
     decode_chunk(load_bytes(codes, count), values);
+    Floats scaled[4];
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int64_t at = i * kLanes, left = count - at;
-      store_floats<kType>(out + at * kSize, Floats(values[i]) * scales.at(column + at, left), left);
+      scaled[i] = Floats(values[i]) * scales.at(column + i * kLanes, count - i * kLanes);
     }
+    Codec::template store_chunk<kType>(out, scaled, count);
   };
-  for_each_chunk<1, kSize>(band, chunk);
+  write_floats<kSize>(band, chunk);
 }
 
 // What a tier may replace with something faster.
 struct PlainCodec {
+  template <DType kType>
+  static LOWP_INLINE void store_chunk(char* out, const Floats (&values)[4], int64_t count) {
+    LOWP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      store_floats<kType>(out + i * kLanes * size_of(kType), values[i], count - i * kLanes);
+    }
+  }
+
   template <DType kType>
   static LOWP_INLINE Floats load_floats(const char* x, int64_t count) {
     return to_float32<kType>(load_raw<kType>(x, count));
@@ -89,14 +103,15 @@ void decode_band(const Band& band, const float* scales) {
     for_each_part<1, size_of(decltype(tag)::kType)>(band, scales, [&](const Band& part, auto own) {
       constexpr DType kType = decltype(tag)::kType;
       if (own.only_scale() && Codec::template decode<kType>(part, *own.only_scale())) return;
-      decode_part<kType>(part, own);
+      decode_part<Codec, kType>(part, own);
     });
   });
 }
 
 void copy_band(const Band& band) {
-  for_each_chunk<1, 1>(band, [](const char* bytes, int64_t, int64_t count)
-                                 LOWP_INLINE_LAMBDA { return load_bytes(bytes, count); });
+  const auto read = [](const char* in, int64_t, int64_t count)
+                        LOWP_INLINE_LAMBDA { return load_bytes(in, count); };
+  write_bytes<1>(band, read, [](Words bytes) LOWP_INLINE_LAMBDA { return bytes; });
 }
 
 template <class Codec>

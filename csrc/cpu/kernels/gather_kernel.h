@@ -1,7 +1,7 @@
 // Copies a matrix of any strides into contiguous rows. Sizes and strides here are in bytes.
 #pragma once
 
-#include "cpu/kernels/vectors.h"
+#include "cpu/kernels/bands.h"
 
 namespace lowp {
 namespace {
@@ -19,15 +19,16 @@ LOWP_INLINE Words shuffle_bytes(Words bytes, Words) { return bytes; }
 template <int kSize>
 void gather_rows(const char* from, int64_t row_stride, int64_t step, int64_t rows, int64_t columns,
                  char* to, int64_t to_stride) {
+  constexpr int64_t kAhead = 16384;
   const int64_t span = (columns - 1) * step + kSize;
-  const int64_t ahead = ceil_div(4096, span + kCacheLine) * row_stride;
+  const int64_t ahead = rows == 1 ? kAhead : ceil_div(kAhead, span + kCacheLine) * row_stride;
   const int64_t per_load = step ? (kChunk - kSize) / step + 1 : kChunk / kSize;
   uint8_t order[kChunk];
   for (int i = 0; i < kChunk; ++i) order[i] = uint8_t(i / kSize * step + i % kSize) % kChunk;
 
   for (int64_t row = 0; row < rows; ++row, from += row_stride, to += to_stride) {
     const auto pick = [&](int64_t column, int64_t bytes) LOWP_INLINE_LAMBDA {
-      prefetch(from, column * step + (span > 4096 ? 4096 : ahead));
+      prefetch_lines<kChunk>(from + column * step, ahead);
       const Words picked = load_bytes(from + column * step, bytes);
       store(to + column * kSize, shuffle_bytes(picked, load<Words>(order)));
     };
