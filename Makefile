@@ -9,7 +9,8 @@ NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.asc')
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
-.PHONY: demo test test-slow test-ascend test-triton test-sanitize lint format bench bench-docs gpu gpu-report clean
+.PHONY: demo test test-slow test-ascend test-triton test-sanitize test-oldest
+.PHONY: lint format bench bench-docs gpu gpu-report clean
 
 demo: .venv/.package
 	$(BIN)/python -m lowp_ops demo $(ARGS)
@@ -46,6 +47,18 @@ test-sanitize: build/sanitize/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(PYTEST) --capture=sys -m 'not slow' -k 'not reference' tests/ops \
 		tests/backends/test_cpu_memory.py tests/ascend/test_kernels.py $(ARGS)
+
+# From PyPI this torch takes gigabytes, so CI leaves it out. PYTHON=python3.10 is the oldest Python.
+OLDEST_TORCH := 2.11.0
+OLDEST_TESTS := tests/ops/test_registration.py tests/test_packaging.py::test_from_a_git_url \
+	$(patsubst %,tests/test_%.py,compile compress convert docs experts linear public_api) \
+	$(patsubst %,tests/inference/test_%.py,checkpoint freeze) \
+	$(patsubst %,tests/distributed/test_%.py,all_gather as_documented checkpoint tensor_parallel)
+# These call FSDP2 methods that it lacks.
+OLDEST_TESTS += $(addprefix --deselect=tests/distributed/test_all_gather.py::, \
+	test_a_failed_forward_leaves_no_scale_behind test_a_layer_that_is_never_called)
+test-oldest: build/oldest/.dev
+	OMP_WAIT_POLICY=passive build/oldest/bin/pytest -q -n 2 $(OLDEST_TESTS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -85,6 +98,14 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
 	$(DEVELOPMENT_BUILD) $(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.package
+
+# That torch asks for its own Triton and an older setuptools.
+build/oldest/.dev: pyproject.toml constraints.txt $(NATIVE_SOURCES)
+	$(PYTHON) -m venv build/oldest
+	grep -Ev '^(torch|triton|setuptools)==' constraints.txt > build/oldest/constraints.txt
+	$(DEVELOPMENT_BUILD) build/oldest/bin/pip install -c build/oldest/constraints.txt \
+		torch==$(OLDEST_TORCH) -e '.[dev]'
+	touch $@
 
 build/triton-%: | $(BIN)/python
 	$(BIN)/pip install --no-deps --target $@ triton==$*

@@ -1,5 +1,6 @@
 """Installs the package as users would, and runs it away from the checkout."""
 
+import importlib.metadata
 import re
 import shutil
 import sys
@@ -12,6 +13,9 @@ from probes import ROOT, run
 
 pytestmark = pytest.mark.slow
 
+# Clean environments get the release that runs the tests, so pip has no other torch to download.
+TORCH = importlib.metadata.version("torch").partition("+")[0]
+
 TRAIN = """
 import sys, torch, lowp_ops
 assert lowp_ops.__file__.startswith(sys.prefix), lowp_ops.__file__
@@ -20,6 +24,16 @@ for _ in range(2):
     layer(torch.ones(2, 8)).sum().backward()
 assert torch.allclose(layer.weight.grad, torch.tensor(4.0))
 print(*lowp_ops.available_backends())
+"""
+
+SAVE_AND_LOAD = """
+import torch, lowp_ops
+saved, loaded, x = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.randn(2, 8)
+lowp_ops.calibrate(saved, [x])
+lowp_ops.freeze(saved, activations="static")
+lowp_ops.save(saved, "frozen.safetensors")
+lowp_ops.load(loaded, "frozen.safetensors")
+assert torch.equal(loaded(x), saved(x))
 """
 
 
@@ -36,59 +50,84 @@ def source(tmp_path):
 
 
 class Environment:
-    """A new virtual environment that borrows torch from this one, but not the editable install."""
+    """A new virtual environment, in which commands run away from the checkout."""
 
-    def __init__(self, folder):
-        run(sys.executable, "-m", "venv", "--without-pip", folder)
+    def __init__(self, folder, *flags):
+        run(sys.executable, "-m", "venv", *flags, folder)
         self.folder = folder
         [self.packages] = folder.glob("lib/python*/site-packages")
+
+    def borrow(self):
+        """Adds the packages of the tests' own environment, but not its editable install."""
         (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     def python(self, *arguments, **options):
-        return run(self.folder / "bin" / "python", *arguments, cwd=self.folder, **options)
+        program = self.folder / "bin" / "python"
+        # pip compiles nothing here, so the first import must leave its bytecode for the next.
+        unset = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
+        return run(program, *arguments, cwd=self.folder, **unset, **options)
 
     def install(self, what, **options):
         flags = ["--no-deps", "--ignore-installed", "--no-cache-dir"]
         return self.python("-m", "pip", "install", *flags, what, **options)
 
+    def install_with_dependencies(self, what):
+        self.python("-m", "pip", "install", "--no-compile", f"torch=={TORCH}", what)
+
     def assert_trains_natively(self):
         assert self.python("-W", "error::RuntimeWarning", "-c", TRAIN).stdout == "reference cpu\n"
+
+    def assert_works_with_no_extra(self):
+        self.assert_trains_natively()
+        self.python("-c", SAVE_AND_LOAD)
+        demo = self.python("-m", "lowp_ops", "demo", "--steps", 2).stdout
+        assert "on backend cpu" in demo
+        assert "No plot written" in demo
+        check = self.python("-m", "lowp_ops", "check").stdout
+        assert f"torch {TORCH}" in check
+        assert re.search(r"Backend cpu on cpu.*\n(\d\d+) of \1 cases passed", check, re.DOTALL)
+
+
+@pytest.fixture
+def clean(tmp_path):
+    """An environment that holds only pip."""
+    yield Environment(tmp_path / "clean")
+    shutil.rmtree(tmp_path / "clean")  # torch takes gigabytes, and pytest keeps its folders
 
 
 @pytest.fixture
 def environment(tmp_path):
-    return Environment(tmp_path / "environment")
+    """An environment that borrows torch, which is quicker than installing it."""
+    made = Environment(tmp_path / "environment", "--without-pip")
+    made.borrow()
+    return made
 
 
-def test_from_a_wheel(source, environment):
-    run(sys.executable, "-m", "build", "--wheel", source)
+def test_from_a_wheel_built_from_the_sdist(source, clean):
+    run(sys.executable, "-m", "build", source, PYTHONPATH="")
     [wheel] = source.glob("dist/lowp_ops-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "lowp_ops/py.typed" in names
     assert {name.split("/")[0].partition("-")[0] for name in names} == {"lowp_ops", "lowp_triton"}
-    environment.install(wheel)
-    environment.assert_trains_natively()
-    [module] = environment.packages.rglob("_cpu*.so")
+    clean.install_with_dependencies(wheel)
+    clean.assert_works_with_no_extra()
+    [module] = clean.packages.glob("lowp_ops/_backends/_cpu*.so")
     needed = run("readelf", "--dynamic", module).stdout
     assert "libstdc++" in needed
     assert not any(library in needed for library in ("libtorch", "libc10", "libgomp"))
+
+    clean.borrow()  # for Triton and matplotlib
     interpreted = {"LOWP_BACKEND": "triton", "TRITON_INTERPRET": "1"}
-    assert environment.python("-c", TRAIN, **interpreted).stdout == "reference cpu triton\n"
-    assert "Plot written" in environment.python("-m", "lowp_ops", "demo", "--steps", 2).stdout
+    assert clean.python("-c", TRAIN, **interpreted).stdout == "reference cpu triton\n"
+    assert "Plot written" in clean.python("-m", "lowp_ops", "demo", "--steps", 2).stdout
 
 
-def test_from_an_sdist(source, environment):
-    run(sys.executable, "-m", "build", "--sdist", source)
-    environment.install(*source.glob("dist/lowp_ops-*.tar.gz"))
-    environment.assert_trains_natively()
-
-
-def test_from_a_git_url(source, environment):
+def test_from_a_git_url(source, clean):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
         run(*git, *step)
-    environment.install(f"git+{source.as_uri()}")
-    environment.assert_trains_natively()
+    clean.install_with_dependencies(f"git+{source.as_uri()}")
+    clean.assert_works_with_no_extra()
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
