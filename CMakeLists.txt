@@ -42,6 +42,7 @@ add_library(lowp_cpu STATIC
   csrc/cpu/memory.cpp
   csrc/cpu/plan.cpp
   csrc/cpu/scales.cpp
+  csrc/cpu/streamed.cpp
   csrc/cpu/thin.cpp
   csrc/cpu/threads.cpp
   csrc/cpu/tiers.cpp

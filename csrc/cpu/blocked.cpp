@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cpu/epilogue.h"
+#include "cpu/packed_block.h"
 
 namespace lowp {
 namespace {
@@ -64,50 +65,10 @@ class PrefetchQueue {
   int count_ = 0, next_ = 0;
 };
 
-// An operand's current block, decoded, with its scales where those vary along K.
-class PackedBlock {
- public:
-  void pack(const Operand& operand, const Span& span, const Plan& plan, Scaling scaling) {
-    const Engine& engine = *plan.engine;
-    // Packing works in whole cache lines of codes.
-    values_ =
-        reserve(value_scratch_, engine, span.rows, round_up(span.k, kCacheLine) / engine.depth);
-    if (operand.runs_across_k()) {
-      engine.pack_across_k(operand.across_k(span), values_);
-    } else {
-      engine.pack_along_k(operand.along_k(span), values_);
-    }
-    if (scaling == Scaling::kResult) return;
-    pack_scales(operand.scale, span, plan);
-    if (scaling == Scaling::kValues)
-      plan.kernels->scale_panels(operand.scale, span, scales_, values_);
-  }
-
-  void pack_scales(const Scale& scale, const Span& span, const Plan& plan) {
-    const int64_t words = round_up(blocks_of(scale, span).k, plan.engine->lanes);
-    scales_ = reserve(scale_scratch_, *plan.engine, span.rows, words);
-    plan.kernels->pack_scales(scale, span, scales_);
-  }
-
-  Panels values() const { return values_; }
-  Panels scales() const { return scales_; }
-
- private:
-  // The extra word keeps panels off each other's cache sets.
-  static Panels reserve(Scratch<uint32_t>& scratch, const Engine& engine, int64_t rows,
-                        int64_t words) {
-    const int64_t stride = (words + 1) * engine.lanes;
-    return {scratch.reserve(round_up(rows, kCacheLine) / engine.lanes * stride), stride};
-  }
-
-  Scratch<uint32_t> value_scratch_, scale_scratch_;
-  Panels values_ = {}, scales_ = {};
-};
-
 struct Workspace {
   PackedBlock a, b;
   PrefetchQueue queue;
-  std::vector<Segment> segments;  // none unless partial sums are scaled
+  std::vector<Segment> segments;
 };
 
 // Multiplies the packed blocks into `block`, a rectangle counted from the part's corner.
@@ -141,7 +102,7 @@ void multiply_block(Workspace& work, const Plan& plan, const Part& block, int64_
       args.b = panels_from(work.b.values(), panel);
       args.sums = {band.data + panel * lanes, band.stride};
       args.prefetch = work.queue.take();
-      if (work.segments.empty()) {
+      if (!plan.scales_sums()) {
         engine.tile[rows - 1][panels - 1](args);
       } else {
         scales.b = panels_from(work.b.scales(), panel);
@@ -160,8 +121,6 @@ void multiply_blocked(const Product& product, const Plan& plan, const Part& part
   const PartWriter writer(product, plan, part);
   const Scale a_summed = on_partial_sums(product.a.scale, plan.a_scaling);
   const Scale b_summed = on_partial_sums(product.b.scale, plan.b_scaling);
-  const bool scales_sums = varies_along_k(a_summed) || varies_along_k(b_summed);
-  work.segments.clear();
   const Sums sums = reserve_sums(part.rows, part.columns);
   const auto a_span = [&](int64_t k0) {
     return Span{part.row, part.rows, k0, std::min(plan.k_step, product.k - k0)};
@@ -173,12 +132,11 @@ void multiply_blocked(const Product& product, const Plan& plan, const Part& part
 
   for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
     const int64_t next_k = k0 + plan.k_step;
-    work.a.pack(product.a, a_span(k0), plan, plan.a_scaling);
-    if (scales_sums) find_segments(a_summed, b_summed, k0, a_span(k0).k, work.segments);
+    work.a.pack_a(product, plan, a_span(k0));
+    find_segments(a_summed, b_summed, k0, a_span(k0).k, work.segments);
     for (int64_t column = 0; column < part.columns; column += plan.column_step) {
       const Span span = b_span(k0, column);
-      work.b.pack(product.b, span, plan, plan.b_scaling);
-      if (scales_sums && !varies_along_k(b_summed)) work.b.pack_scales(kNoScale, span, plan);
+      work.b.pack_b(product, plan, span);
       work.queue = {};
       if (column + plan.column_step < part.columns) {
         work.queue.add(product.b, b_span(k0, column + plan.column_step));

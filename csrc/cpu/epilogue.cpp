@@ -19,6 +19,12 @@ Sums reserve_sums(int64_t rows, int64_t columns) {
   return {scratch.reserve(rows * stride), stride};
 }
 
+Sums zeroed_sums(int64_t rows, int64_t columns) {
+  const Sums sums = reserve_sums(rows, columns);
+  std::fill_n(sums.data, rows * sums.stride, 0.0f);
+  return sums;
+}
+
 PartWriter::PartWriter(const Product& product, const Plan& plan, const Part& computed)
     : kernels_(*plan.kernels), mirrored_(product.mirrored) {
   thread_local Scratch<float> scratch;
@@ -64,8 +70,7 @@ void PartWriter::write(Sums sums, Part piece) const {
 }
 
 void write_bias(const Product& product, const Plan& plan, const Part& part) {
-  const Sums zeros = reserve_sums(1, part.columns);
-  std::fill_n(zeros.data, zeros.stride, 0.0f);
+  const Sums zeros = zeroed_sums(1, part.columns);
   const PartWriter writer(product, plan, part);
   writer.write({zeros.data, 0}, {0, part.rows, 0, part.columns});
 }

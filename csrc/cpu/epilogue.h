@@ -7,6 +7,7 @@ namespace lowp {
 
 // Room for float32 sums of a part's width, valid until this thread's next call.
 Sums reserve_sums(int64_t rows, int64_t columns);
+Sums zeroed_sums(int64_t rows, int64_t columns);
 
 class PartWriter {
  public:

@@ -13,22 +13,34 @@ namespace lowp {
 namespace {
 
 constexpr double kWorkPerThread = 1 << 21;  // multiply-adds
+constexpr int64_t kMostSpareRows = 6;
 
 // Reading b or writing the result costs about as much as this many more rows or this much more K.
 double work_of(const Product& product) {
   return (product.m + 8.0) * product.n * (product.k + 32.0);
 }
 
-void compute(const Product& product, const Plan& plan, int64_t index) {
+void compute(const Product& product, const Plan& plan, Part part) {
+  if (plan.method == Method::kNoSums) return write_bias(product, plan, part);
+  if (plan.method == Method::kDot) return multiply_by_dots(product, plan, part);
+  if (plan.method == Method::kAxpy) return multiply_by_axpy(product, plan, part);
+  if (plan.method == Method::kBlocked) return multiply_blocked(product, plan, part);
+  // Streaming multiplies whole panels, so a few rows past the last are a thin product of their own.
+  Product spare = product;
+  spare.m = part.rows % plan.engine->lanes;
+  if (spare.m > 0 && spare.m <= kMostSpareRows) {
+    part.rows -= spare.m;
+    compute(product, make_plan(spare, *plan.kernels, 1),
+            {part.row + part.rows, spare.m, part.column, part.columns});
+  }
+  if (part.rows > 0) multiply_streamed(product, plan, part);
+}
+
+Part part_at(const Product& product, const Plan& plan, int64_t index) {
   const int64_t down = ceil_div(product.m, plan.part_rows);
   const int64_t row = index % down * plan.part_rows, column = index / down * plan.part_columns;
-  const Part part = {row, std::min(plan.part_rows, product.m - row), column,
-                     std::min(plan.part_columns, product.n - column)};
-  if (plan.method == Method::kNoSums) return write_bias(product, plan, part);
-  if (plan.method == Method::kBlocked) return multiply_blocked(product, plan, part);
-  if (plan.method == Method::kStream) return multiply_streamed(product, plan, part);
-  if (plan.method == Method::kDot) return multiply_by_dots(product, plan, part);
-  multiply_by_axpy(product, plan, part);
+  return {row, std::min(plan.part_rows, product.m - row), column,
+          std::min(plan.part_columns, product.n - column)};
 }
 
 void run(std::vector<Product> products) {
@@ -51,7 +63,7 @@ void run(std::vector<Product> products) {
     size_t i = 0;
     for (int64_t task = next_task++; task < first_task.back(); task = next_task++) {
       while (task >= first_task[i + 1]) ++i;
-      compute(products[i], plans[i], task - first_task[i]);
+      compute(products[i], plans[i], part_at(products[i], plans[i], task - first_task[i]));
     }
   });
 }

@@ -10,18 +10,25 @@ constexpr int64_t kRowUnit = 16;     // whole panels on every tier
 constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
 constexpr int64_t kWideBlock = 384;  // whole tiles and whole cache lines of codes
 
+bool can_stream(const Product& product, const Engine& engine) {
+  const Scale &a = product.a.scale, &b = product.b.scale;
+  // Float32 values of a take any scale but one that differs between the rows of b.
+  const int64_t run = engine.depth == 2 ? common_run(a, b)
+                      : b.row_stride    ? common_run(kNoScale, b)
+                                        : 0;
+  return engine.stream[0] && run % kStreamPiece == 0;
+}
+
 Method choose_method(const Product& product, const Engine& engine) {
   const Operand& b = product.b;
+  const int64_t m = product.m;
   if (product.k == 0) return Method::kNoSums;
   // The thin kernels decode b once for each call, which pays up to a call and a half.
-  const bool thin = product.m <= engine.tile_rows * 3 / 2;
-  if (b.runs_across_k())
-    return thin && product.m <= kMaxTileRows ? Method::kAxpy : Method::kBlocked;
-  // Streaming multiplies whole panels of rows, so it needs them nearly full.
-  const bool fills_panels =
-      product.m <= 128 && round_up(product.m, kRowUnit) <= product.m * 9 / 8 + 5;
-  const bool streams = engine.stream[0] && common_run(product.a.scale, b.scale) == 0;
-  if (streams && fills_panels) return Method::kStream;
+  const bool thin = m <= engine.tile_rows * 3 / 2;
+  if (b.runs_across_k()) return thin && m <= kMaxTileRows ? Method::kAxpy : Method::kBlocked;
+  // Streaming transposes its sums. A long K pays for that, and so does not having to pack b.
+  const bool streaming_pays = m > engine.tile_rows && product.k >= std::min<int64_t>(8 * m, 1024);
+  if (streaming_pays && can_stream(product, engine)) return Method::kStream;
   // There is room to stage either the codes or their scales.
   const bool both_strided = b.is_strided() && b.scale.k_stride > 1;
   return thin && !both_strided ? Method::kDot : Method::kBlocked;
@@ -31,6 +38,7 @@ Method choose_method(const Product& product, const Engine& engine) {
 bool sums_pay(Method method, const Engine& engine, int64_t run) {
   if (method == Method::kDot) return run % 4 == 0;
   if (method == Method::kAxpy) return run % engine.depth == 0;
+  if (method == Method::kStream) return true;
   return run >= (engine.depth == 2 ? 8 : 32);
 }
 
@@ -50,8 +58,9 @@ void choose_scaling(const Product& product, Plan& plan) {
     return sums_pay(plan.method, *plan.engine, run) ? Scaling::kPartialSums : Scaling::kValues;
   };
   plan.a_scaling = plan.b_scaling = early(common_run(a, b));
-  // A few float32 rows of a take a scale for next to nothing.
-  if (plan.engine->depth == 1 && plan.method != Method::kBlocked) {
+  // Float32 rows of a take a scale for next to nothing, while they are fewer than those of b.
+  if (plan.engine->depth == 1 &&
+      (plan.method != Method::kBlocked || plan.b_scaling == Scaling::kValues)) {
     plan.a_scaling = Scaling::kValues;
     plan.b_scaling = b.row_stride == 0 ? Scaling::kValuesOfA : early(b.k_block);
   }
@@ -71,7 +80,7 @@ void choose_blocking(const Product& product, Plan& plan) {
   if (plan.method == Method::kAxpy) return set(m, 4096, 0, 2048);
   // The rows of a stay in L1.
   if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
-  if (plan.method == Method::kStream) return set(m, m <= 64 ? 1024 : 512, 0, m <= 32 ? 2048 : 1024);
+  if (plan.method == Method::kStream) return set(64, 1024, 0, 2048);
   // With a short K the time goes into writing the result, so it is written in long runs.
   if (product.k <= 64) return set(256, 3 * kWideBlock, 3 * kWideBlock, 128);
   // With few rows the time goes into fetching b, so it is read in long runs.

@@ -48,7 +48,7 @@ enum class Method {
   kNoSums,  // K is 0
   kDot,     // few rows, and b runs along K
   kAxpy,    // few rows, and b runs across K
-  kStream,  // some tens of rows, and b runs along K
+  kStream,  // more rows, and b runs along K
   kBlocked,
 };
 
@@ -61,6 +61,10 @@ struct Plan {
   int64_t part_columns;
   int64_t k_step;       // how much of K is packed at a time
   int64_t column_step;  // how many of a part's columns are packed at a time
+
+  bool scales_sums() const {
+    return a_scaling == Scaling::kPartialSums || b_scaling == Scaling::kPartialSums;
+  }
 };
 
 // A rectangle of the result.
@@ -74,6 +78,9 @@ Product in_fastest_order(const Product& product, const Kernels& kernels);
 // `workers` is the number of threads that this product should keep busy. It changes the parts but
 // never the order of a sum, so results do not depend on the thread count.
 Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers);
+
+// How many rows of b lie between the one being read and the one being prefetched.
+inline int64_t rows_ahead(int64_t k) { return k < 2048 ? 16384 / k : 8; }
 
 void multiply_by_dots(const Product& product, const Plan& plan, const Part& part);
 void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part);

@@ -10,17 +10,8 @@ namespace {
 // Where b is staged, or read by a second call, it goes by in strips that stay in the cache.
 constexpr int64_t kStripBytes = 32768;
 
-// How many rows of b lie between the one being read and the one being prefetched.
-int64_t rows_ahead(int64_t k) { return std::max<int64_t>(8, 16384 / k); }
-
 int64_t strip_size(bool needed, int64_t lines, int64_t line_bytes) {
   return needed ? round_up(ceil_div(kStripBytes, line_bytes), 8) : lines;
-}
-
-Sums zeroed_sums(int64_t rows, int64_t columns) {
-  const Sums sums = reserve_sums(rows, columns);
-  std::fill_n(sums.data, rows * sums.stride, 0.0f);
-  return sums;
 }
 
 // Rows of a as words, times any scales that the plan puts on them.
@@ -163,7 +154,7 @@ void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part
   thread_local std::vector<Segment> segments;
   const Scale a_summed = on_partial_sums(product.a.scale, plan.a_scaling);
   const Scale b_summed = on_partial_sums(product.b.scale, plan.b_scaling);
-  const bool scales_sums = varies_along_k(a_summed) || varies_along_k(b_summed);
+  const bool scales_sums = plan.scales_sums();
   // Under the sums lie the partial sums, and under those a row of b's scales.
   const Sums sums = zeroed_sums(scales_sums ? 2 * part.rows + 1 : part.rows, part.columns);
   const Sums partial = {sums.data + scales_sums * part.rows * sums.stride, sums.stride};
@@ -185,31 +176,6 @@ void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part
       for (int64_t row = 0; row < part.rows; ++row) {
         plan.kernels->add_scaled(sums.data + row * sums.stride, partial.data + row * sums.stride,
                                  a_scales[row], b_scales, part.columns);
-      }
-    }
-  }
-  PartWriter(product, plan, part).write(sums, {0, part.rows, 0, part.columns});
-}
-
-void multiply_streamed(const Product& product, const Plan& plan, const Part& part) {
-  thread_local Scratch<uint32_t> a_scratch;
-  const Engine& engine = *plan.engine;
-  const int64_t panels = ceil_div(part.rows, engine.lanes), strip = engine.lanes / 2;
-
-  const Sums sums = zeroed_sums(panels * engine.lanes, part.columns);
-  for (int64_t k0 = 0; k0 < product.k; k0 += plan.k_step) {
-    const int64_t k = std::min(plan.k_step, product.k - k0);
-    const int64_t a_stride = (round_up(k, kCacheLine) / engine.depth + 1) * engine.lanes;
-    uint32_t* a = a_scratch.reserve(panels * a_stride);
-    engine.pack_along_k(product.a.along_k({part.row, part.rows, k0, k}), {a, a_stride});
-    if (panels % 2) engine.fold_panel(a + (panels - 1) * a_stride, a_stride / engine.lanes - 1);
-    for (int64_t column = 0; column < part.columns; column += strip) {
-      const Block codes =
-          product.b.along_k({part.column + column, std::min(strip, part.columns - column), k0, k});
-      for (int64_t panel = 0; panel < panels; panel += 2) {
-        const Sums corner = {sums.data + panel * engine.lanes * sums.stride + column, sums.stride};
-        engine.stream[panel + 1 < panels](
-            {a + panel * a_stride, a_stride, codes, corner, rows_ahead(k) * codes.stride});
       }
     }
   }

@@ -21,6 +21,8 @@ def work(ops, x, w):
         ops.matmul(x[:30], b[0], None, b[1]),
         ops.matmul(a[0][:64], a[0], a[1], a[1], "NT"),
         ops.matmul(x[:3], a[0], None, a[1], "NT"),
+        ops.matmul(a[0][:83], a[0], a[1], a[1], "NT"),
+        ops.matmul(a[0], a[0][:5], a[1], a[1], "NT"),
         ops.grouped_matmul(a[0], a[0], ends, a[1], a[1], "TN"),
     ]
 

@@ -107,6 +107,19 @@ struct LaneScales {
   int64_t a_stride;
 };
 
+constexpr int kStreamPiece = 8;
+
+// Scales for a streamed product's partial sums. Segments end at multiples of kStreamPiece, or with
+// K.
+struct StreamScales {
+  const Segment* segments;
+  int64_t segment_count;
+  Panels a;           // or null
+  Scale b;            // from the block of K's start
+  int64_t first_row;  // of b
+  int64_t read_ahead;
+};
+
 struct Epilogue {
   const float* row_scales;
   const float* column_scales;  // this and `bias` are padded like the sums
@@ -134,7 +147,8 @@ struct Engine {
   void (*scaled_tile[kMaxTileRows][kMaxTilePanels])(const TileArgs&, const TileScales&);
   void (*dot[kMaxTileRows])(const ThinArgs&, const LaneScales&);  // b contiguous along K
   void (*axpy[kMaxTileRows])(const ThinArgs&);                    // b contiguous across K
-  void (*stream[2])(const ThinArgs&);  // by [panels of a - 1]; null where it would not pay
+  void (*stream[2])(const ThinArgs&,
+                    const StreamScales&);  // by [panels of a - 1]; null where it would not pay
   void (*fold_panel)(uint32_t* panel, int64_t words);  // for stream[0]
 };
 

@@ -58,8 +58,8 @@ constexpr Engine make_engine() {
   engine.pack_row = pack_row<Math>;
   engine.to_quad_order = to_quad_order<Math>;
   add_kernels<Math>(engine);
-  // Float32 multiplies leave no ports idle for decoding.
-  if constexpr (Math::kDepth == 2) {
+  // It takes 32 registers to decode beside the sums.
+  if constexpr (kLanes == 16) {
     engine.fold_panel = fold_panel;
     engine.stream[0] = stream<Math, 1>;
     engine.stream[1] = stream<Math, 2>;
