@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kRowUnit = 16;     // whole panels on every tier
 constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
-constexpr int64_t kWideBlock = 384;  // whole tiles and whole cache lines of codes
+constexpr int64_t kWideBlock = 192;  // whole tiles and whole cache lines of codes
 
 bool can_stream(const Product& product, const Engine& engine) {
   const Scale &a = product.a.scale, &b = product.b.scale;
@@ -82,11 +82,13 @@ void choose_blocking(const Product& product, Plan& plan) {
   if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
   if (plan.method == Method::kStream) return set(64, 1024, 0, 2048);
   // With a short K the time goes into writing the result, so it is written in long runs.
-  if (product.k <= 64) return set(256, 3 * kWideBlock, 3 * kWideBlock, 128);
+  if (product.k <= 64) return set(256, 6 * kWideBlock, 6 * kWideBlock, 64);
   // With few rows the time goes into fetching b, so it is read in long runs.
-  if (m <= 96 && product.b.runs_across_k()) return set(m, 768, kWideBlock, 128);
+  if (m <= 96 && product.b.runs_across_k()) return set(m, 768, 2 * kWideBlock, 128);
   if (m <= 96) return set(m, 768, kTileWidth, 512);
-  set(256, kWideBlock, kWideBlock, 128);
+  // If K goes by in one step, no sums are kept, and a part can be as wide as it likes.
+  if (product.k <= 384 * plan.engine->depth) return set(256, 8 * kWideBlock, kWideBlock, 384);
+  set(256, 3 * kWideBlock, kWideBlock, 256);
 }
 
 // Evens out the parts, and makes enough of them for the workers to finish together.
