@@ -36,8 +36,9 @@ void write_back(const Strided& from, int64_t rows, int64_t columns, const Tensor
                 const Window& window) {
   char* to = tensor.data + window.offset * size_of(from.dtype);
   const bool uncached = tensor.bytes() >= kUncachedBytes;
-  if (window.column_stride == 1)
+  if (window.column_stride == 1) {
     return copy_out(from, rows, columns, to, window.row_stride, uncached);
+  }
   const Strided transposed = {from.data, from.dtype, 1, from.row_stride};
   copy_out(transposed, columns, rows, to, window.column_stride, uncached);
 }

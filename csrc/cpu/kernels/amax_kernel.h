@@ -120,7 +120,7 @@ void amax_rows(const Band& band, uint32_t* maxima) {
   }
   const int64_t joined = rows_to_join(band, kSize, 0);
   alignas(kCacheLine) char largest[kSpan * kSize];
-  for_each_span(band.line, [&](int64_t start, const Line& span, int64_t index) {
+  for_each_span(band.line, kSpan, [&](int64_t start, const Line& span, int64_t index) {
     std::memset(largest, 0, round_up(joined * span.size * kSize, kChunk));
     for (int64_t row = 0; row < band.rows; row += joined) {
       raise_row<kType>(largest, band.in.data + row * band.in.stride + start * kSize,

@@ -11,11 +11,11 @@ constexpr int64_t kSpan = 4096;     // elements that a buffer on the stack cover
 
 constexpr bool kHasUncached = kLanes > 4;  // the portable tier stores as usual
 
-// Calls body(start, that part of the line, index of its first run) for each kSpan elements.
+// Calls body(start, that part of the line, index of its first run) for each `span` elements.
 template <class Body>
-LOWP_INLINE void for_each_span(const Line& line, Body body) {
-  for (int64_t start = 0; start < line.size; start += kSpan) {
-    const int64_t size = lesser(kSpan, line.size - start), at = start + line.run - line.first_run;
+LOWP_INLINE void for_each_span(const Line& line, int64_t span, Body body) {
+  for (int64_t start = 0; start < line.size; start += span) {
+    const int64_t size = lesser(span, line.size - start), at = start + line.run - line.first_run;
     body(start, Line{size, lesser(size, line.run - at % line.run), line.run}, at / line.run);
   }
 }
@@ -95,7 +95,9 @@ LOWP_INLINE void for_each_part(const Band& band, const float* scales, Body body)
     return body(part(0, band.rows, line.size), ScalePerRun{scales, __builtin_ctzll(line.run)});
   }
   alignas(kCacheLine) float spread[kSpan + 2 * kLanes];
-  for_each_span(line, [&](int64_t start, const Line& span, int64_t index) {
+  // Nothing is prefetched while scales are spread, so a single row does it in short turns.
+  const int64_t turn = band.rows == 1 ? kSpan / 2 : kSpan;
+  for_each_span(line, turn, [&](int64_t start, const Line& span, int64_t index) {
     spread_scales(span, scales + index, spread);
     const int64_t size = joined * span.size, left = band.rows % joined;
     for (int64_t filled = span.size; filled < size; filled *= 2) {
