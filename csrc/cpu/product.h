@@ -79,9 +79,6 @@ Product in_fastest_order(const Product& product, const Kernels& kernels);
 // never the order of a sum, so results do not depend on the thread count.
 Plan make_plan(const Product& product, const Kernels& kernels, int64_t workers);
 
-// How many rows of b lie between the one being read and the one being prefetched.
-inline int64_t rows_ahead(int64_t k) { return k < 2048 ? 16384 / k : 8; }
-
 void multiply_by_dots(const Product& product, const Plan& plan, const Part& part);
 void multiply_by_axpy(const Product& product, const Plan& plan, const Part& part);
 void multiply_streamed(const Product& product, const Plan& plan, const Part& part);

@@ -22,12 +22,7 @@ void multiply_streamed(const Product& product, const Plan& plan, const Part& par
     if (panels % 2)
       engine.fold_panel(a.data + (panels - 1) * a.stride, a.stride / engine.lanes - 1);
     find_segments(a_summed, b_summed, k0, k, segments);
-    StreamScales scales = {segments.data(),
-                           int64_t(segments.size()),
-                           {},
-                           b_summed,
-                           0,
-                           rows_ahead(k) * b_summed.row_stride * 4};
+    StreamScales scales = {segments.data(), int64_t(segments.size()), {}, b_summed, 0};
     scales.b.data += k0 / b_summed.k_block * b_summed.k_stride;
     for (int64_t column = 0; column < part.columns; column += strip) {
       scales.first_row = part.column + column;
@@ -37,9 +32,8 @@ void multiply_streamed(const Product& product, const Plan& plan, const Part& par
         const Sums corner = {sums.data + panel * engine.lanes * sums.stride + column, sums.stride};
         if (varies_along_k(a_summed))
           scales.a = {a_scales.data + panel * a_scales.stride, a_scales.stride};
-        engine.stream[panel + 1 < panels](
-            {a.data + panel * a.stride, a.stride, codes, corner, rows_ahead(k) * codes.stride},
-            scales);
+        engine.stream[panel + 1 < panels]({a.data + panel * a.stride, a.stride, codes, corner},
+                                          scales);
       }
     }
   }

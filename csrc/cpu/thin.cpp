@@ -82,7 +82,6 @@ class LaneScaler {
     scales.b = {reinterpret_cast<const float*>(rows.data), rows.row_stride, 1, b_.row_block, 0};
     scales.first_row = strip.row % b_.row_block;
     scales.block_count = blocks.k;
-    scales.read_ahead = rows_ahead(strip.k) * rows.row_stride * 4;
     return scales;
   }
 
@@ -112,7 +111,7 @@ void add_by_axpy(const Operand& b, const Span& span, const Engine& engine, Panel
     for (int64_t row = 0; row < rows; row += engine.tile_rows) {
       engine.axpy[std::min<int64_t>(engine.tile_rows, rows - row) - 1](
           {a.data + row * a.stride + k / engine.depth, a.stride, codes,
-           Sums{sums.data + row * sums.stride, sums.stride}, 0});
+           Sums{sums.data + row * sums.stride, sums.stride}});
     }
   }
 }
@@ -137,13 +136,12 @@ void multiply_by_dots(const Product& product, const Plan& plan, const Part& part
     for (int64_t column = 0; column < part.columns; column += strip) {
       const Span span = {part.column + column, std::min(strip, part.columns - column), k0, k};
       const Block codes = product.b.along_k(span);
-      const int64_t ahead = rows_ahead(k) * codes.stride;
       LaneScales scales = scaler.of(span);
       for (int64_t row = 0; row < part.rows; row += most) {
         if (scales.a && row > 0) scales.a += most * scales.a_stride;
         const Sums corner = {sums.data + row * sums.stride + column, sums.stride};
         engine.dot[std::min(most, part.rows - row) - 1](
-            {a.data + row * a.stride, a.stride, codes, corner, ahead}, scales);
+            {a.data + row * a.stride, a.stride, codes, corner}, scales);
       }
     }
   }

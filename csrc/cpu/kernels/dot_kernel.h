@@ -7,13 +7,13 @@
 namespace lowp {
 namespace {
 
-// The kWidth rows of b that are being read. Past the last row that one is read again, and those
-// sums land in the padding.
+// The kWidth rows of b that are being read. Each belongs to its own run of rows, since memory
+// serves a few long streams faster than one, or than many short ones.
 template <int kWidth>
 struct Rows {
   const char* codes[kWidth];
   const float* scales[kWidth];
-  RowPrefetcher ahead;  // later rows, in order, since memory serves one stream faster than many
+  int64_t rows_ahead, bytes_ahead, scales_ahead;  // how far the prefetches lead, in bytes
 };
 
 LOWP_INLINE Floats scales_of(const float* row, const LaneScales& scales, int64_t index) {
@@ -29,17 +29,20 @@ LOWP_INLINE void dot_chunk(const ThinArgs& args, const LaneScales& scales, Rows<
                            uint64_t chunk, int64_t count, Floats (&sums)[kRows][kWidth]) {
   constexpr int kVectors = 4 / Math::kDepth;
   constexpr bool kOnSums = kScales >= DotScales::kSumsOfB;
-  b.ahead.template advance<kWidth * kChunk>();
+  // Near the end of a row, the prefetches move on to the next.
+  const int64_t later = chunk * kChunk + b.bytes_ahead;
+  const int64_t ahead =
+      b.rows_ahead + (later < args.b.k ? later : later + args.b.stride - args.b.k);
   Words values[kWidth][kVectors];
   Floats factors[kWidth] = {};
   LOWP_UNROLL
   for (int w = 0; w < kWidth; ++w) {
+    prefetch</*kIntoL1=*/kRows <= 2>(b.codes[w], ahead);  // more rows of a need L1 themselves
     const Words codes = load_bytes(b.codes[w] + chunk * kChunk, count);
     if constexpr (kOnSums) {
       Math::decode_transposed(codes, values[w]);
       factors[w] = scales_of(b.scales[w], scales, chunk);
-      prefetch(reinterpret_cast<const char*>(b.scales[w] + scales.windows[chunk]),
-               scales.read_ahead);
+      prefetch(reinterpret_cast<const char*>(b.scales[w] + scales.windows[chunk]), b.scales_ahead);
     } else {
       Math::decode(codes, values[w]);
     }
@@ -47,8 +50,7 @@ LOWP_INLINE void dot_chunk(const ThinArgs& args, const LaneScales& scales, Rows<
     for (int i = 0; kScales == DotScales::kValuesOfB && i < kVectors; ++i) {
       const int64_t index = chunk * kVectors + i;
       values[w][i] = Words(Floats(values[w][i]) * scales_of(b.scales[w], scales, index));
-      prefetch(reinterpret_cast<const char*>(b.scales[w] + scales.windows[index]),
-               scales.read_ahead);
+      prefetch(reinterpret_cast<const char*>(b.scales[w] + scales.windows[index]), b.scales_ahead);
     }
   }
   const uint32_t* a = args.a + chunk * kVectors * kLanes;
@@ -95,26 +97,30 @@ void dot_rows(const ThinArgs args, const LaneScales scales) {
   constexpr int kFit = kLanes / kRows;
   constexpr int kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
   const int64_t chunks = args.b.k / kChunk, tail = args.b.k % kChunk;
-  const float* scale_row = scales.b.data;
-  int64_t row_in_block = scales.first_row;
-  for (int64_t first = 0; first < args.b.rows; first += kWidth) {
-    Rows<kWidth> b = {};
+  const int64_t run = ceil_div(args.b.rows, kWidth);
+  constexpr int64_t kAhead = kRows <= 2 ? 2560 : 6144;  // bytes
+  const int64_t rows_ahead = kAhead / args.b.k;
+  Rows<kWidth> b = {{},
+                    {},
+                    rows_ahead * args.b.stride,
+                    kAhead % args.b.k,
+                    (rows_ahead + 1) * scales.b.row_stride * 4};
+  for (int64_t first = 0; first < run; ++first) {
     float short_rows[kWidth][kLanes];  // scales that would not fill a window
     LOWP_UNROLL
     for (int w = 0; w < kWidth; ++w) {
-      b.codes[w] = args.b.data + lesser(first + w, args.b.rows - 1) * args.b.stride;
+      // Past the last row it is read again, and those sums land in the padding.
+      const int64_t row = lesser(first + w * run, args.b.rows - 1);
+      b.codes[w] = args.b.data + row * args.b.stride;
       if (kScales == DotScales::kNone) continue;
-      b.scales[w] = scale_row;
-      if (scales.block_count < kLanes) {
-        store(short_rows[w], load_some(scale_row, scales.block_count));
-        prefetch(reinterpret_cast<const char*>(scale_row), scales.read_ahead);
-        b.scales[w] = short_rows[w];
-      }
-      if (first + w + 1 >= args.b.rows || ++row_in_block < scales.b.row_block) continue;
-      scale_row += scales.b.row_stride;
-      row_in_block = 0;
+      const int64_t block =
+          scales.b.row_block == 1 ? row : (scales.first_row + row) / scales.b.row_block;
+      b.scales[w] = scales.b.data + block * scales.b.row_stride;
+      if (scales.block_count >= kLanes) continue;
+      prefetch(reinterpret_cast<const char*>(b.scales[w]), b.scales_ahead);
+      store(short_rows[w], load_some(b.scales[w], scales.block_count));
+      b.scales[w] = short_rows[w];
     }
-    b.ahead = {b.codes[0], args.read_ahead, args.b.stride, args.b.k};
     Floats sums[kRows][kWidth] = {};
     // The tail goes first: after the loop, it would have GCC copy every sum on every step.
     if (tail) dot_chunk<Math, kScales>(args, scales, b, chunks, tail, sums);
@@ -125,7 +131,7 @@ void dot_rows(const ThinArgs args, const LaneScales scales) {
     for (int r = 0; r < kRows; ++r) {
       float* target = args.sums.data + r * args.sums.stride + first;
       LOWP_UNROLL
-      for (int w = 0; w < kWidth; ++w) target[w] += totals[r * kWidth + w];
+      for (int w = 0; w < kWidth; ++w) target[w * run] += totals[r * kWidth + w];
     }
   }
 }

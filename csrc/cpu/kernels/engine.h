@@ -88,8 +88,7 @@ struct ThinArgs {
   const uint32_t* a;
   int64_t a_stride;
   Block b;
-  Sums sums;           // added to
-  int64_t read_ahead;  // not for `axpy`: bytes from the codes being read to those being prefetched
+  Sums sums;  // added to
 };
 
 // Scales for the dot kernels, which have one for each lane of a register. On values, that is a
@@ -100,7 +99,6 @@ struct LaneScales {
   Scale b;              // contiguous along K, and from the block of the first row and of K's start
   int64_t first_row;    // within that block
   int64_t block_count;  // along K
-  int64_t read_ahead;
   const int32_t* windows;  // by [register]: where to load a register of a row's scales from
   const int32_t* picks;    // by [register][lane]: which of those to take
   const float* a;          // by [row][register][lane], or null
@@ -117,7 +115,6 @@ struct StreamScales {
   Panels a;           // or null
   Scale b;            // from the block of K's start
   int64_t first_row;  // of b
-  int64_t read_ahead;
 };
 
 struct Epilogue {

@@ -25,12 +25,12 @@ inline void fold_panel(uint32_t* panel, int64_t words) {
 template <int kPanels, int kWidth>
 LOWP_INLINE void add_segment(const Floats (&sums)[2][kWidth], const StreamScales& scales,
                              const Segment& segment, const float* const (&b_rows)[kLanes],
-                             Floats (&totals)[2][kWidth]) {
+                             int64_t rows_ahead, Floats (&totals)[2][kWidth]) {
   const auto add = [&](auto times_a_scale) LOWP_INLINE_LAMBDA {
     LOWP_UNROLL
     for (int w = 0; w < kWidth; ++w) {
       const float* b = b_rows[w] + segment.b_block * scales.b.k_stride;
-      prefetch(reinterpret_cast<const char*>(b), scales.read_ahead);
+      prefetch(reinterpret_cast<const char*>(b), rows_ahead * scales.b.row_stride * 4);
       for (int p = 0; p < 2; ++p) totals[p][w] += sums[p][w] * times_a_scale(splat(*b), p);
     }
   };
@@ -55,6 +55,7 @@ void stream(const ThinArgs& source, const StreamScales& scales) {
   static_assert(kWidth * kStreamPiece == kChunk, "each piece decodes the next chunk of one row");
   const ThinArgs args = source;
   const int64_t second = kPanels == 2 ? args.a_stride : kLanes;
+  const int64_t rows_ahead = greater<int64_t>(kWidth, 16384 / args.b.k);  // of the prefetches
   alignas(kCacheLine) uint32_t ring[kWidth][2 * kWidth * kWords];
 
   for (int64_t first = 0; first < args.b.rows; first += kWidth) {
@@ -65,7 +66,7 @@ void stream(const ThinArgs& source, const StreamScales& scales) {
     }
     const float* scale_rows[kLanes];
     find_rows(scales.b, scales.first_row + first, args.b.rows - first, scale_rows);
-    RowPrefetcher ahead = {rows[0], args.read_ahead, args.b.stride, args.b.k};
+    RowPrefetcher ahead = {rows[0], rows_ahead * args.b.stride, args.b.stride, args.b.k};
     const auto decode = [&](uint64_t w, uint64_t chunk) LOWP_INLINE_LAMBDA {
       ahead.advance<kChunk>();
       const int64_t left = args.b.k - chunk * kChunk;
@@ -100,7 +101,7 @@ void stream(const ThinArgs& source, const StreamScales& scales) {
           }
         }
       }
-      add_segment<kPanels>(sums, scales, scales.segments[i], scale_rows, totals);
+      add_segment<kPanels>(sums, scales, scales.segments[i], scale_rows, rows_ahead, totals);
     }
 
     Words lanes[kLanes];

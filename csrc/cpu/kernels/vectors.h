@@ -120,8 +120,9 @@ LOWP_INLINE Words splat(uint32_t value) { return Words{} + value; }
 LOWP_INLINE Floats splat(float value) { return value - Floats{}; }  // adding would lose -0
 
 // The address may lie outside any object, so it is formed as an integer.
+template <bool kIntoL1 = false>
 LOWP_INLINE void prefetch(const char* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, kIntoL1 ? 3 : 2);
 }
 
 // Walks along rows of `length` bytes, one after another, and prefetches as it goes.
