@@ -114,9 +114,7 @@ LOWP_INLINE void for_each_part(const Band& band, const float* scales, Body body)
 template <int64_t kBytes>
 LOWP_INLINE void prefetch_lines(const char* base, int64_t offset) {
   LOWP_UNROLL
-  for (int64_t line = 0; line < kBytes; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset + line));
-  }
+  for (int64_t line = 0; line < kBytes; line += kCacheLine) prefetch<true>(base, offset + line);
 }
 
 // Calls body(codes, column, count, out) for each kChunk elements.
