@@ -1,5 +1,6 @@
 // Picks the kernels and the blocking for a product. Sizes suit 32 KiB of L1 and 1 MiB of L2.
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/product.h"
 
@@ -10,13 +11,24 @@ constexpr int64_t kRowUnit = 16;     // whole panels on every tier
 constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
 constexpr int64_t kWideBlock = 192;  // whole tiles and whole cache lines of codes
 
+// Whether a's float32 values can take b's scale. All rows of b must share it. For a float a, it
+// must also be no larger than a code can be, or it could overflow a product that is finite.
+bool a_can_take_b_scale(const Product& product) {
+  const Scale& scale = product.b.scale;
+  if (scale.row_stride != 0) return false;
+  if (product.a.dtype == DType::kCodes) return true;
+  float largest = 0;
+  for (int64_t i = 0, blocks = ceil_div(product.k, scale.k_block); i < blocks; ++i) {
+    largest = std::max(largest, std::abs(scale.data[i * scale.k_stride]));
+  }
+  return largest <= 0x1p15f;
+}
+
 bool can_stream(const Product& product, const Engine& engine) {
+  if (!engine.stream[0]) return false;
   const Scale &a = product.a.scale, &b = product.b.scale;
-  // Float32 values of a take any scale but one that differs between the rows of b.
-  const int64_t run = engine.depth == 2 ? common_run(a, b)
-                      : b.row_stride    ? common_run(kNoScale, b)
-                                        : 0;
-  return engine.stream[0] && run % kStreamPiece == 0;
+  if (engine.depth == 2) return common_run(a, b) % kStreamPiece == 0;
+  return common_run(kNoScale, b) % kStreamPiece == 0 || a_can_take_b_scale(product);
 }
 
 Method choose_method(const Product& product, const Engine& engine) {
@@ -62,7 +74,7 @@ void choose_scaling(const Product& product, Plan& plan) {
   if (plan.engine->depth == 1 &&
       (plan.method != Method::kBlocked || plan.b_scaling == Scaling::kValues)) {
     plan.a_scaling = Scaling::kValues;
-    plan.b_scaling = b.row_stride == 0 ? Scaling::kValuesOfA : early(b.k_block);
+    plan.b_scaling = a_can_take_b_scale(product) ? Scaling::kValuesOfA : early(b.k_block);
   }
   if (!varies_along_k(a)) plan.a_scaling = Scaling::kResult;
   if (!varies_along_k(b)) plan.b_scaling = Scaling::kResult;

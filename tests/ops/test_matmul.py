@@ -167,6 +167,14 @@ def test_the_ends_of_the_scale_range(ops, m, groups, exponents):
     check(ops, a, b, a_scale, b_scale, "NT")
 
 
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+@pytest.mark.parametrize("m", [2, 16, 40])
+def test_a_large_float_a_beside_a_large_scale_along_k(ops, m, layout):
+    a, b = torch.full((m, 256), 2.0**90), oracle.encode(torch.full((256, 20), 2.0**-15))
+    out = multiply(ops, a, b, None, torch.full((256, 1), 2.0**40), layout)
+    assert torch.equal(out, torch.full((m, 20), 2.0**123))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("m", [1, 32, 40])
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -183,6 +191,17 @@ def test_inf_and_nan_reach_their_own_results_only(ops, m, layout, code):
     a[1, 70], b[70, 49], b[0, 3] = code, code, code
     out, expected = multiply(ops, a, b, None, None, layout), exact(a) @ exact(b)
     assert_same_bits(out, expected.float())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("m", [3, 15, 40])
+@pytest.mark.parametrize("groups", [1, 3, 339])
+def test_nan_from_an_earlier_call_leaves_no_trace(ops, m, groups, layout):
+    a, b = (torch.full(shape, 0x80, dtype=torch.uint8) for shape in ((m, 384), (384, 64)))
+    nan_scale = torch.full((384 if groups == 339 else groups, 64), math.nan)
+    assert multiply(ops, a, b, None, nan_scale, layout).isnan().all()
+    a, b = oracle.normal_codes(m, 339), oracle.normal_codes(339, 50)
+    check(ops, a, b, None, oracle.random_scale(groups, 50), layout)
 
 
 def test_k_of_zero_gives_the_bias_whatever_the_scales(ops):

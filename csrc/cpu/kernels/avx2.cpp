@@ -67,6 +67,8 @@ Floats add_pairs(Floats low, Floats high) {
   return Floats(_mm256_permute4x64_epi64(__m256i(_mm256_hadd_ps(low, high)), 0xD8));
 }
 
+Floats add_product(Floats sum, Floats a, Floats b) { return _mm256_fmadd_ps(a, b, sum); }
+
 Floats permute(Floats values, Ints lanes) {
   return _mm256_permutevar8x32_ps(values, __m256i(lanes));
 }

@@ -81,6 +81,8 @@ Floats add_pairs(Floats low, Floats high) {
          _mm512_permutex2var_ps(low, __m512i(even + 1), high);
 }
 
+Floats add_product(Floats sum, Floats a, Floats b) { return _mm512_fmadd_ps(a, b, sum); }
+
 Floats permute(Floats values, Ints lanes) { return _mm512_permutexvar_ps(__m512i(lanes), values); }
 
 int32_t max_lane(Ints values) { return _mm512_reduce_max_epi32(__m512i(values)); }

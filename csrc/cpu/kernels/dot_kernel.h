@@ -72,7 +72,7 @@ LOWP_INLINE void dot_chunk(const ThinArgs& args, const LaneScales& scales, Rows<
       if (kScales == DotScales::kSumsOfBoth) {
         factor *= load<Floats>(scales.a + r * scales.a_stride + chunk * kLanes);
       }
-      sums[r][w] += partial[w] * factor;
+      sums[r][w] = add_product(sums[r][w], partial[w], factor);
     }
   }
 }

@@ -45,8 +45,8 @@ struct Block {
 };
 
 // Packed rows. A word holds `Engine::depth` consecutive values of one row, and a panel holds
-// `Engine::lanes` rows as [word along K][row]. Rows and K are padded with zeros: by
-// `pack_along_k`, K is padded to a whole register of codes.
+// `Engine::lanes` rows as [word along K][row]. Rows are padded with zeros, and so is K,
+// to a multiple of kStreamPiece at least.
 struct Panels {
   uint32_t* data;
   int64_t stride;  // words from one panel to the next

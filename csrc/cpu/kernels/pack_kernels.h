@@ -91,6 +91,11 @@ void pack_across_k(const Block& source, Panels panels) {
       for (int i = 0; i < 4; ++i) store(target + i * panels.stride, values[i]);
     });
   });
+  for (int64_t k = round_up(block.k, Math::kDepth); k % kStreamPiece; k += Math::kDepth) {
+    for (int64_t panel = 0; panel < ceil_div(block.rows, kLanes); ++panel) {
+      store(panels.data + panel * panels.stride + k / Math::kDepth * kLanes, Words{});
+    }
+  }
 }
 
 // Pads the row with zeros to a whole register of codes.
@@ -119,10 +124,15 @@ template <class Math>
 void to_quad_order(uint32_t* words, int64_t k) {
   constexpr int kVectors = 4 / Math::kDepth;
   for (int64_t at = 0; at < k; at += kChunk, words += kVectors * kLanes) {
-    uint32_t natural[kLanes][kVectors];
-    std::memcpy(natural, words, sizeof natural);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      for (int i = 0; i < kVectors; ++i) words[i * kLanes + lane] = natural[lane][i];
+    Words natural[kVectors];
+    for (int i = 0; i < kVectors; ++i) natural[i] = load<Words>(words + i * kLanes);
+    for (int i = 0; i < kVectors; ++i) {
+      Words picked = {};
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int from = lane * kVectors + i;
+        picked[lane] = natural[from / kLanes][from % kLanes];
+      }
+      store(words + i * kLanes, picked);
     }
   }
 }

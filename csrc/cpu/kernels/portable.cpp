@@ -70,6 +70,8 @@ Floats add_pairs(Floats low, Floats high) {
   return Floats{low[0], low[2], high[0], high[2]} + Floats{low[1], low[3], high[1], high[3]};
 }
 
+Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
+
 Floats permute(Floats values, Ints lanes) {
   return Floats{values[lanes[0]], values[lanes[1]], values[lanes[2]], values[lanes[3]]};
 }

@@ -73,7 +73,7 @@ void add_scaled(float* sums, float* partial, float a_scale, const float* b_scale
                 int64_t columns) {
   in_steps<kLanes>(columns, [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
     const Floats scale = load_some(b_scales + at, count) * a_scale;
-    store(sums + at, load<Floats>(sums + at) + load<Floats>(partial + at) * scale);
+    store(sums + at, add_product(load<Floats>(sums + at), load<Floats>(partial + at), scale));
     store(partial + at, Floats{});
   });
 }
@@ -89,7 +89,7 @@ void finish(Sums sums, int64_t rows, int64_t columns, const Epilogue& source) {
       in_steps<kLanes>(columns, [&](int64_t at, int64_t count) LOWP_INLINE_LAMBDA {
         const Floats total = load_some(sum + at, count);
         const Floats scale = load<Floats>(epilogue.column_scales + at) * row_scale;
-        const Floats result = total * scale + load<Floats>(epilogue.bias + at);
+        const Floats result = add_product(load<Floats>(epilogue.bias + at), total, scale);
         store_floats<kType>(out + at * size_of(kType), result, count);
       });
     }

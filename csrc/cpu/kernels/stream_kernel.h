@@ -11,12 +11,14 @@ namespace {
 // Rewrites a lone panel so that two registers hold two words of each row: its first half of the
 // rows, then its second. One load of two words of b then feeds two multiplies, as it does with two
 // panels. With a load for each multiply, the load ports would set the pace.
+// Here and in to_quad_order, Clang 12 miscompiles a copy through an array of words.
 inline void fold_panel(uint32_t* panel, int64_t words) {
   for (int64_t at = 0; at < words; at += 2, panel += 2 * kLanes) {
-    uint32_t apart[2][kLanes];
-    std::memcpy(apart, panel, sizeof apart);
-    for (int row = 0; row < kLanes; ++row) {
-      for (int i = 0; i < 2; ++i) panel[2 * row + i] = apart[i][row];
+    const Words apart[2] = {load<Words>(panel), load<Words>(panel + kLanes)};
+    for (int half = 0; half < 2; ++half) {
+      Words folded = {};
+      for (int i = 0; i < kLanes; ++i) folded[i] = apart[i % 2][(half * kLanes + i) / 2];
+      store(panel + half * kLanes, folded);
     }
   }
 }
@@ -31,7 +33,9 @@ LOWP_INLINE void add_segment(const Floats (&sums)[2][kWidth], const StreamScales
     for (int w = 0; w < kWidth; ++w) {
       const float* b = b_rows[w] + segment.b_block * scales.b.k_stride;
       prefetch(reinterpret_cast<const char*>(b), rows_ahead * scales.b.row_stride * 4);
-      for (int p = 0; p < 2; ++p) totals[p][w] += sums[p][w] * times_a_scale(splat(*b), p);
+      for (int p = 0; p < 2; ++p) {
+        totals[p][w] = add_product(totals[p][w], sums[p][w], times_a_scale(splat(*b), p));
+      }
     }
   };
   if (!scales.a.data) return add([](Floats b, int) { return b; });

@@ -17,7 +17,7 @@ struct Float32Math {
   static constexpr int kDepth = 1, kTileRows = kRows, kTilePanels = kPanels;
 
   static LOWP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
-    return sum + Floats(a) * Floats(b);
+    return add_product(sum, Floats(a), Floats(b));
   }
   template <DType kType>
   static LOWP_INLINE Words load_floats(const char* source, int64_t count) {

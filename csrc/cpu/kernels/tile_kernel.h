@@ -87,7 +87,9 @@ void scaled_tile(const TileArgs& args, const TileScales& scales) {
         const Floats b =
             load<Floats>(scales.b.data + p * scales.b.stride + segment.b_block * kLanes);
         LOWP_UNROLL
-        for (int r = 0; r < kRows; ++r) totals[r][p] += sums[r][p] * times_a_scale(b, r);
+        for (int r = 0; r < kRows; ++r) {
+          totals[r][p] = add_product(totals[r][p], sums[r][p], times_a_scale(b, r));
+        }
       }
     };
     if (scales.a) {
