@@ -18,6 +18,7 @@ import rows
 _rows = []
 CLIFF_SECONDS = 0.2
 RACE_SECONDS, MOST_ROUNDS = 0.2, 200
+TIME_GROWTH_LIMIT = 1.1  # no faster than the work, to within the noise
 SCRATCH_FLOOR = 256 << 10  # less than this is lost among Python's own allocations
 
 
@@ -159,12 +160,12 @@ def cliff(record, quick):
 def growth(cliff, record):
     """Records how time and scratch memory grow for each unit of work. Both cases return outputs."""
 
-    def run(small, large, *, work, work_ratio, limit=1.5, rounds=None):
+    def run(small, large, *, work, work_ratio, rounds=None):
         names = {"work": work, "against": "the small size"}
-        options = {"work_ratio": work_ratio, "limit": limit, "rounds": rounds}
+        options = {"work_ratio": work_ratio, "limit": TIME_GROWTH_LIMIT, "rounds": rounds}
         cliff(large, small, table="time growth", **names, **options)
         less, more = (max(measure.scratch_bytes(each), SCRATCH_FLOOR) for each in (small, large))
-        figures = {"ours": more / work_ratio, "baseline": less, "target": limit}
+        figures = {"ours": more / work_ratio, "baseline": less, "target": 1.0}
         record(table="scratch growth", unit="B", **names, **figures)
 
     return run

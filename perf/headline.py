@@ -14,9 +14,11 @@ def _speed(rows: list[Row]) -> str:
 
     def layer(m: int) -> Row:
         found = each("layer peers", [f"Llama-3-8B [14336, 4096], M = {m}"])
-        return min((row for row in found if row.against != "bf16"), key=lambda row: row.baseline)
+        return min(
+            (row for row in found if "bf16" not in row.against), key=lambda row: row.baseline
+        )
 
-    linear = ["`linear`, Llama-3-8B [4096, 4096]"]
+    linear = ["`linear`, Llama-3-8B [4096, 4096]", "`linear`, SmolLM2 [1536, 576]"]
     generate = ["generate, Llama 1B", "generate, SmolLM2"]
     lines = {
         ("Matmul with 1 / 16 / 512 rows", "bf16"): each(
@@ -36,10 +38,12 @@ def _speed(rows: list[Row]) -> str:
         ("Generation, Llama 1B shape / SmolLM2-135M", "bf16"): each(
             "generation", generate, column='`"row"`', against="bf16"
         ),
-        ("`linear` forward and backward", "bf16 / compiled torchao, emulated"): [
-            *each("training peers", linear, against="bf16"),
-            *each("training peers", linear, against="torchao, compiled"),
-        ],
+        ("`linear` forward and backward, Llama / SmolLM2 layer", "bf16"): each(
+            "training peers", linear, against="bf16"
+        ),
+        ("The same", "compiled torchao float8, emulated"): each(
+            "training peers", linear, against="torchao, compiled"
+        ),
         ("Training step of SmolLM2-135M", "bf16"): each(
             "training", ["SmolLM2 step"], column="`tensorwise`"
         ),
@@ -59,11 +63,12 @@ def _speed(rows: list[Row]) -> str:
 
 def _losses(rows: list[Row]) -> str:
     targets = [row for row in rows if row.target and row.table not in CLIFF_TABLES]
-    races = [row for row in rows if row.table in PEER_TABLES]
-    worst = max(races, key=lambda row: row.ratio)
+    peers = sorted((row for row in rows if row.table in PEER_TABLES), key=lambda row: row.ratio)
+    races = {(row.work, row.threads): row for row in peers}.values()  # each one's fastest peer
+    worst = peers[-1]
     return (
-        f"It is slower in {sum(map(cells.is_loss, races))} of {len(races)} comparisons with peers; "
-        f"the worst ratio is {cells.figure(worst.ratio)} ({worst.work}, against {worst.against}).\n"
+        f"In {sum(map(cells.is_loss, races))} of {len(races)} cases, the best peer is faster. "
+        f"The worst ratio is {cells.figure(worst.ratio)} ({worst.work}, against {worst.against}).\n"
         f"  It misses {sum(row.is_missed for row in targets)} of its {len(targets)} speed targets."
     )
 

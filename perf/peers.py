@@ -80,6 +80,20 @@ class _CompiledFloat8Product:
     __call__ = staticmethod(compiled(_float8_product))
 
 
+class _CompiledLinear:
+    __call__ = staticmethod(compiled(lambda x, weight, _: functional.linear(x, weight)))
+
+
+def _int8_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = x.abs().amax(1, keepdim=True).float() / 127
+    return (x / scale).round().to(torch.int8), scale
+
+
+def _int_mm(x: Tensor, codes: Tensor, scale: Tensor) -> Tensor:
+    x_codes, x_scale = _int8_quantize(x)
+    return (torch._int_mm(x_codes, codes.t()) * x_scale).mul_(scale.t()).to(x.dtype)
+
+
 def _padded(x: Tensor) -> Tensor:
     """`_weight_int8pack_mm` crashes on rows that are not whole, aligned vectors."""
     missing = -x.shape[1] % 32
@@ -91,9 +105,8 @@ def _int8pack_product(x: Tensor, codes: Tensor, scale: Tensor) -> Tensor:
 
 
 def _int8pack_layer(weight: Tensor) -> nn.Module:
-    scale = weight.abs().amax(1) / 127
-    codes = (weight.float() / scale[:, None]).round().clamp(-127, 127).to(torch.int8)
-    return _Layer(_int8pack_product, _padded(codes), scale)
+    codes, scale = _int8_quantize(weight)
+    return _Layer(_int8pack_product, _padded(codes), scale[:, 0].to(weight.dtype))
 
 
 def quanto_freeze(model: nn.Module, qtype: quanto.qtype = quanto.qint8) -> None:
@@ -111,9 +124,11 @@ def _quanto_layer(weight: Tensor, qtype: quanto.qtype) -> nn.Module:
 # From a bf16 weight to an inference layer.
 LAYERS = {
     "bf16": linear_layer,
+    "bf16, compiled": lambda weight: _Layer(_CompiledLinear(), weight, torch.ones(())),
     "`_scaled_mm`": lambda weight: _Layer(_scaled_mm, *float8_quantize(weight, (0, 1))),
     "float8": lambda weight: _Layer(_float8_product, *float8_quantize(weight)),
     "float8, compiled": lambda weight: _Layer(_CompiledFloat8Product(), *float8_quantize(weight)),
+    "`_int_mm`": lambda weight: _Layer(_int_mm, *_int8_quantize(weight)),
     "int8pack": _int8pack_layer,
     **{name: functools.partial(_quanto_layer, qtype=each) for name, each in QUANTO_TYPES.items()},
 }

@@ -130,15 +130,15 @@ def test_experts(compare, experts, threads, tokens):
 @pytest.mark.parametrize("name", SMALLER_LAYERS)
 def test_training(compare, threads, name):
     training = cases.Training(512, *SMALLER_LAYERS[name])
+    call_compiled = peers.compiled(lambda layer, x: layer(x))
     has_targets = name == "Llama-3-8B"
     compare(
         training.ours(),
         {
             "bf16": training.case(),
+            "bf16, compiled": training.case(lambda model: None, call_compiled),
             "torchao": training.case(peers.torchao_convert),
-            "torchao, compiled": training.case(
-                peers.torchao_convert, peers.compiled(lambda layer, x: layer(x))
-            ),
+            "torchao, compiled": training.case(peers.torchao_convert, call_compiled),
         },
         expected=training.expected(),
         table="training peers",
