@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -72,7 +73,8 @@ def localize(tensor: Tensor, mesh: DeviceMesh, splits: Splits | None = None) -> 
         tensor = DTensor.from_local(tensor, mesh, run_check=False)
     if list(tensor.placements) != placements:
         # Under no_grad, torch 2.11 cannot redistribute a tensor that requires grad.
-        source = tensor.detach() if tensor.requires_grad else tensor
+        needs_detaching = tensor.requires_grad and not torch.is_grad_enabled()
+        source = cast(DTensor, tensor.detach()) if needs_detaching else tensor
         tensor = source.redistribute(placements=placements)
     local = local_part(tensor)
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
