@@ -56,11 +56,11 @@ def _cliffs(rows: Sequence[Row]) -> str:
 
     summary = cells.table(["", "Cases", "Within the limit", "Worst ratio"], map(line, CLIFF_TABLES))
     over = [
-        [row.table, row.work, row.against, cells.ratio(row), f"{row.target:g}"]
+        [row.work, row.against, cells.ratio(row)]
         for row in rows
         if row.table in CLIFF_TABLES and row.is_missed
     ]
-    header = ["Over the limit", "Case", "Neighbour", "Ratio", "Limit"]
+    header = ["Over the limit", "Neighbour", "Ratio"]
     return f"{summary}\n\n{cells.table(header, over)}" if over else summary
 
 

@@ -1,6 +1,7 @@
 """The most that this machine can read, and multiply, in a second."""
 
 import ctypes
+import itertools
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 
 import machine
 from inputs import ROTATED_BYTES
+
+PIECE_BYTES = 32 << 20
 
 
 @pytest.fixture(scope="module")
@@ -31,23 +34,29 @@ def on_each_thread(threads):
 
 
 def test_read(race, record, loops, threads, on_each_thread):
-    parts = torch.ones(threads, ROTATED_BYTES, dtype=torch.uint8)
+    # Rounds are short, like a matmul's, so that the fastest is as likely to be undisturbed.
+    pieces = torch.ones(2 * ROTATED_BYTES // PIECE_BYTES, threads, PIECE_BYTES, dtype=torch.uint8)
+    turns = itertools.cycle(pieces)
 
     def read(streams):
-        return lambda turn: on_each_thread(
-            lambda i: loops.read_all(parts[i].data_ptr(), parts[i].nbytes, streams)
-        )
+        def run(turn):
+            parts = next(turns)
+            return on_each_thread(
+                lambda i: loops.read_all(parts[i].data_ptr(), PIECE_BYTES, streams)
+            )
+
+        return run
 
     assert read(1)(0) == [0x0101010101010101] * threads
-    times, _ = race({f"{each} streams": read(each) for each in (1, 2, 4, 8, 16)}, rounds=40)
-    rate = parts.nbytes / min(times.values()) / 1e9
+    times, _ = race({f"{each} streams": read(each) for each in (1, 2, 4, 8)}, rounds=400)
+    rate = threads * PIECE_BYTES / min(times.values()) / 1e9
     record(table="ceilings", work="read memory", ours=rate, unit="GB/s")
 
 
 def test_multiply(race, record, loops, on_each_thread):
     def multiply(turn):
         out = ctypes.create_string_buffer
-        return sum(on_each_thread(lambda _: loops.multiply(2 * 10**6, 0.5, out(64))))
+        return sum(on_each_thread(lambda _: loops.multiply(5 * 10**5, 0.5, out(64))))
 
     times, _ = race({"multiply": multiply}, rounds=100)
     rate = multiply(0) / times["multiply"] / 1e9

@@ -1,7 +1,7 @@
 """Each awkward product against its nearest plain one, for each unit of work."""
 
 import functools
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -79,11 +79,25 @@ class Product:
         return run
 
     def __str__(self):
+        def scales(operand, block):
+            sizes = ("all" if each == ALL else each for each in block)
+            return "{} in blocks of [{}, {}]".format(operand, *sizes)
+
+        details = {
+            "n": f"N = {self.n}",
+            "k": f"K = {self.k}",
+            "a": f"{self.a} `a`".removeprefix("torch."),
+            "out": f"{self.out} result".removeprefix("torch."),
+            "a_block": scales("`a`", self.a_block),
+            "b_block": scales("`b`", self.b_block),
+            "a_step": "every other column of `a`",
+            "b_step": "every other column of `b`",
+            "offset": "unaligned start",
+        }
         changed = [
-            each.name for each in fields(self)[2:] if getattr(self, each.name) != each.default
+            text for name, text in details.items() if getattr(self, name) != getattr(Product, name)
         ]
-        details = [f"{name} {getattr(self, name)}".replace("torch.", "") for name in changed]
-        return ", ".join([self.layout, f"M {self.m}", *details])
+        return ", ".join([self.layout, f"M = {self.m}", *changed])
 
 
 def sized(layout, m, **changes):
