@@ -17,7 +17,7 @@ from pathlib import Path
 import machine
 import redraw
 import rows
-from rows import RESULTS, ROOT
+from rows import AVX512BW_RESULTS, RESULTS, ROOT
 
 METHOD = (
     "Each figure is the fastest of several rounds by the wall clock. Ours and its baselines take "
@@ -36,10 +36,12 @@ class Part:
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def _parts() -> dict[str, Part]:
+def _parts(avx512bw: bool) -> dict[str, Part]:
     files = sorted(ROOT.glob("perf/test_*.py"))
     parts = {file.stem.removeprefix("test_"): Part([str(file)]) for file in files}
-    del parts["npu_speed"]
+    if avx512bw:
+        return {"avx512bw_speed": parts["avx512bw_speed"]}
+    del parts["npu_speed"], parts["avx512bw_speed"]
     parts["avx2_speed"].environment.update(machine.AVX2_ONLY)
     parts["fresh_pages"] = Part([*parts["codec_speed"].arguments, "--allocator=default"])
     return parts
@@ -69,7 +71,7 @@ def _run(name: str, part: Part, file: Path, setup: dict, options: list[str]) -> 
     return True
 
 
-def _publish(files: list[Path], setup: dict, root: Path) -> None:
+def _publish(files: list[Path], setup: dict, root: Path, results: Path) -> None:
     parts = {file.stem: rows.read(file) for file in files}
     setup = setup | {
         "date": datetime.date.today().isoformat(),
@@ -77,19 +79,22 @@ def _publish(files: list[Path], setup: dict, root: Path) -> None:
         "seconds": {name: about["seconds"] for name, (about, _) in parts.items()},
         "seconds_of_other_work": sum(about["seconds_of_other_work"] for about, _ in parts.values()),
     }
-    rows.write(root / RESULTS, setup, (row for _, each in parts.values() for row in each))
-    print(f"\nWrote {root / RESULTS} after {sum(setup['seconds'].values())} s", flush=True)
+    rows.write(root / results, setup, (row for _, each in parts.values() for row in each))
+    print(f"\nWrote {root / results} after {sum(setup['seconds'].values())} s", flush=True)
     redraw.redraw(root)
 
 
 def main(arguments: list[str]) -> int:
-    parts = _parts()
+    parts = _parts("--avx512bw" in arguments)
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--only", nargs="+", choices=parts, metavar="PART", help=f"of {', '.join(parts)}")
     add("--resume", action="store_true", help="keep the parts that passed on this same build")
     add("--quick", action="store_true", help="one round of each; writes under build/ only")
+    add("--avx512bw", action="store_true", help="only that tier's table, which has its own file")
     options, others = parser.parse_known_args(arguments)
+    if options.avx512bw and (tier := machine.describe()["hardware"]["tier"]) != "avx512bw":
+        parser.error(f"--avx512bw needs a processor that picks that tier, but this runs {tier}")
     quick = ["--quick"] if options.quick else []
     if others:
         chosen = [parts[name] for name in options.only] if options.only else [Part(["perf"])]
@@ -107,10 +112,11 @@ def main(arguments: list[str]) -> int:
         return 1
     if not options.only:
         if options.quick:
-            for page in redraw.PAGES:
-                (folder / page).parent.mkdir(exist_ok=True)
+            for page in redraw.FILES:
+                (folder / page).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(ROOT / page, folder / page)
-        _publish(list(files.values()), setup, folder if options.quick else ROOT)
+        results = AVX512BW_RESULTS if options.avx512bw else RESULTS
+        _publish(list(files.values()), setup, folder if options.quick else ROOT, results)
     return 0
 
 

@@ -123,7 +123,7 @@ def compare(race, record, pytestconfig):
         times, errors = race(ours | baselines, rounds=rounds, expected=expected)
         backend = _backends.load(_backends.name_for(fields.get("device", "cpu")))
         is_judged = (
-            backend.describe().startswith(f"tier {tier}")
+            backend.describe().split()[:2] == ["tier", tier]
             and torch.get_num_threads() == 1
             and pytestconfig.getoption("allocator") == "reuse"
         )

@@ -1,19 +1,21 @@
-"""Rewrites the docs' marked blocks and the roofline plot from the results file."""
+"""Rewrites the docs' marked blocks and the roofline plot from the results files."""
 
 import re
 from pathlib import Path
 
 import rows
 import tables
-from rows import RESULTS, ROOT
+from rows import AVX512BW_RESULTS, RESULTS, ROOT
 
 PAGES = ["README.md", "docs/performance.md", "docs/accuracy.md"]
+FILES = [*PAGES, RESULTS, AVX512BW_RESULTS]
 _BLOCK = re.compile(r"(<!-- bench: ([\w -]+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 
 def pages(root: Path) -> dict[str, str]:
     """Each page's text as it should be."""
     blocks, used = tables.blocks(*rows.read(root / RESULTS)), []
+    blocks["avx512bw"] = tables.avx512bw(*rows.read(root / AVX512BW_RESULTS))
 
     def fill(match: re.Match[str]) -> str:
         used.append(match[2])

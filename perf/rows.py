@@ -8,6 +8,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 RESULTS = Path("perf/results/cpu.json")
+AVX512BW_RESULTS = Path("perf/results/avx512bw.json")  # from a processor that picks that tier
 
 
 @dataclasses.dataclass(frozen=True)

@@ -92,6 +92,14 @@ def _demo(rows: Sequence[Row]) -> str:
     return cells.table(["", "bf16", "HiF8", "Ratio"], map(line, rows))
 
 
+def avx512bw(setup: dict, rows: Sequence[Row]) -> str:
+    grid = pivot(rows, cells.win_or_loss, column=lambda row: row.against)
+    return (
+        f"{setup['hardware']['processor']}, torch {setup['versions']['torch']}, {setup['date']}:"
+        f"\n\n{grid}"
+    )
+
+
 def blocks(setup: dict, rows: list[Row]) -> dict[str, str]:
     def of(*names: str, **fields: object) -> list[Row]:
         return [row for name in names for row in select(rows, table=name, **fields)]

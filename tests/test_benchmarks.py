@@ -9,12 +9,12 @@ import pytest
 import bench
 import redraw
 import rows
-from rows import RESULTS, ROOT
+from rows import AVX512BW_RESULTS, RESULTS, ROOT
 
 
 @pytest.fixture
 def copy(tmp_path):
-    for name in (*redraw.PAGES, RESULTS):
+    for name in redraw.FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     return tmp_path
@@ -54,7 +54,7 @@ def run(tmp_path, monkeypatch):
     """`bench.main` on two stand-in parts. Returns its status, the parts run and those stored."""
     setup, started = {"versions": "first"}, []
     monkeypatch.setattr(bench, "ROOT", tmp_path)
-    monkeypatch.setattr(bench, "_parts", lambda: {name: bench.Part([name]) for name in "ab"})
+    monkeypatch.setattr(bench, "_parts", lambda _: {name: bench.Part([name]) for name in "ab"})
     monkeypatch.setattr(bench.machine, "describe", lambda: setup)
     monkeypatch.setattr(bench.redraw, "redraw", lambda root: None)
 
@@ -80,6 +80,15 @@ def test_only_a_whole_run_that_passes_writes_results(run):
     assert run("--only", "b") == (0, ["b"], None)
     assert run(failing="a") == (1, ["a", "b"], None)
     assert run("--resume") == (0, ["a"], ["a", "b"])
+
+
+def test_the_avx512bw_table_has_its_own_file_and_needs_its_tier(run, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("--avx512bw", hardware={"tier": "avx512"})
+    assert "but this runs avx512" in capsys.readouterr().err
+    assert not (tmp_path / AVX512BW_RESULTS).exists()
+    assert run("--avx512bw", hardware={"tier": "avx512bw"}) == (0, ["a", "b"], None)
+    assert (tmp_path / AVX512BW_RESULTS).exists()
 
 
 def test_resuming_never_mixes_builds(run):

@@ -24,7 +24,7 @@ except ImportError as error:
         f"its native module does not load ({error}). Rebuild lowp-ops on this machine"
     ) from error
 
-TIERS = ("portable", "avx2", "avx512")
+TIERS = ("portable", "avx2", "avx512bw", "avx512")
 
 _View = tuple[int, int, int, int, Sequence[int], Sequence[int]]
 _DTYPES = {

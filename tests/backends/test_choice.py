@@ -73,7 +73,8 @@ def test_the_environment_forces_a_backend_and_caps_the_tier():
 def test_an_unknown_tier_is_an_error_and_no_fallback():
     result = run_python(QUANTIZE, check=False, LOWP_CPU_ISA="sse")
     assert (
-        "ValueError: LOWP_CPU_ISA must be one of portable, avx2, avx512, got 'sse'" in result.stderr
+        "ValueError: LOWP_CPU_ISA must be one of portable, avx2, avx512bw, avx512, got 'sse'"
+        in result.stderr
     )
 
 

@@ -31,5 +31,5 @@ def test_older_x86_processors_meet_no_newer_instruction(tmp_path):
         assert run("qemu-x86_64", "-cpu", processor, program).stdout.split() == tiers
     # The linker could hand a weak symbol, built with wide instructions, to any other file.
     objects = list(tmp_path.rglob("avx*.o"))
-    assert len(objects) == 2
+    assert len(objects) == 3
     assert " W " not in run("nm", "--defined-only", *objects).stdout

@@ -24,8 +24,9 @@ def processor_tiers():
         return ["portable"]
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
-    avx512 = avx2 | {"avx512bw", "avx512dq", "avx512vl", "avx512vbmi", "avx512_bf16"}
-    needs = {"portable": set(), "avx2": avx2, "avx512": avx512}
+    avx512bw = avx2 | {"avx512bw", "avx512dq", "avx512vl"}
+    avx512 = avx512bw | {"avx512vbmi", "avx512_bf16"}
+    needs = {"portable": set(), "avx2": avx2, "avx512bw": avx512bw, "avx512": avx512}
     return [tier for tier, needed in needs.items() if needed <= flags]
 
 

@@ -2,8 +2,8 @@
 #include <immintrin.h>
 
 #define LOWP_LANES 8
-#include "cpu/kernels/avx2_decode.h"
-#include "cpu/kernels/avx2_encode.h"
+#include "cpu/kernels/shuffle_decode.h"
+#include "cpu/kernels/shuffle_encode.h"
 #include "cpu/kernels/table.h"
 
 namespace lowp {
@@ -80,8 +80,20 @@ int32_t max_lane(Ints values) {
   return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_shuffle_epi32(most, 0xB1)));
 }
 
+Bytes where_negative(Bytes condition, Bytes then, Bytes otherwise) {
+  return Bytes(_mm256_blendv_epi8(__m256i(otherwise), __m256i(then), __m256i(condition)));
+}
+
+Bytes with_sign(Bytes magnitudes, Bytes of) {
+  return magnitudes | Bytes(_mm256_sign_epi8(__m256i(of & -128), __m256i(magnitudes)));
+}
+
+bool any_special(Bytes codes) {
+  return _mm256_movemask_epi8(__m256i((codes == -128) | ((codes & 0x7F) == hif8::kInf)));
+}
+
 }  // namespace
 
-constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3>>(kAvx2Codec);
+constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3>>(kCodecByShuffles);
 
 }  // namespace lowp

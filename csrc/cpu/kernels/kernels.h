@@ -23,6 +23,7 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512BwKernels;
 extern const Kernels kAvx512Kernels;
 
 }  // namespace lowp

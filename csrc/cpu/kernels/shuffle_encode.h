@@ -1,8 +1,8 @@
-// Float32 quotients to codes, 32 at a time.
+// Float32 quotients to codes, a register of codes at a time.
 #pragma once
 
-#include "cpu/kernels/avx2_tables.h"
 #include "cpu/kernels/codec_kernels.h"
+#include "cpu/kernels/shuffle_tables.h"
 
 namespace lowp {
 namespace {
@@ -10,33 +10,29 @@ namespace {
 typedef uint16_t HalfWords __attribute__((vector_size(kChunk)));
 typedef uint8_t UnsignedBytes __attribute__((vector_size(kChunk)));
 
-// Byte i of each of 32 words, in an order that `codes_of` undoes.
+// Byte i of each word of four registers, in an order that `codes_of` undoes.
 struct Planes {
   Bytes byte[4];
 
   template <class Vector>
   LOWP_INLINE explicit Planes(const Vector (&words)[4]) {
     static constexpr Table kByPlane([](int at) { return at % 4 * 4 + at / 4; });
-    __m256i sorted[4];
+    Register sorted[4];
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i)
-      sorted[i] = _mm256_shuffle_epi8(__m256i(words[i]), kByPlane.vector());
-    const __m256i low[2] = {_mm256_unpacklo_epi32(sorted[0], sorted[1]),
-                            _mm256_unpacklo_epi32(sorted[2], sorted[3])};
-    const __m256i high[2] = {_mm256_unpackhi_epi32(sorted[0], sorted[1]),
-                             _mm256_unpackhi_epi32(sorted[2], sorted[3])};
-    byte[0] = Bytes(_mm256_unpacklo_epi64(low[0], low[1]));
-    byte[1] = Bytes(_mm256_unpackhi_epi64(low[0], low[1]));
-    byte[2] = Bytes(_mm256_unpacklo_epi64(high[0], high[1]));
-    byte[3] = Bytes(_mm256_unpackhi_epi64(high[0], high[1]));
+      sorted[i] = LOWP_MM(shuffle_epi8)(Register(words[i]), kByPlane.vector());
+    const Register low[2] = {LOWP_MM(unpacklo_epi32)(sorted[0], sorted[1]),
+                             LOWP_MM(unpacklo_epi32)(sorted[2], sorted[3])};
+    const Register high[2] = {LOWP_MM(unpackhi_epi32)(sorted[0], sorted[1]),
+                              LOWP_MM(unpackhi_epi32)(sorted[2], sorted[3])};
+    byte[0] = Bytes(LOWP_MM(unpacklo_epi64)(low[0], low[1]));
+    byte[1] = Bytes(LOWP_MM(unpackhi_epi64)(low[0], low[1]));
+    byte[2] = Bytes(LOWP_MM(unpacklo_epi64)(high[0], high[1]));
+    byte[3] = Bytes(LOWP_MM(unpackhi_epi64)(high[0], high[1]));
   }
 };
 
 LOWP_INLINE Bytes plus(Bytes a, Bytes b) { return Bytes(UnsignedBytes(a) + UnsignedBytes(b)); }
-
-LOWP_INLINE Bytes where_negative(Bytes condition, Bytes then, Bytes otherwise) {
-  return Bytes(_mm256_blendv_epi8(__m256i(otherwise), __m256i(then), __m256i(condition)));
-}
 
 struct Quotients : Planes {
   static constexpr int8_t kLowest = hif8::kMinExponent - 2;  // this and all below round to zero
@@ -74,11 +70,11 @@ LOWP_INLINE Words codes_of(const Quotients& q, Bytes rounded, bool saturate) {
       where_negative(exponent, kLowerBinade[exponent + 16], kUpperBinade[exponent]) | mantissa;
   code = greater(code, lesser(exponent + 23, zero + 7));  // the values with no mantissa
   const Bytes largest =
-      Bytes(_mm256_set1_epi8(saturate ? hif8::kMax : hif8::kInf)) | (q.special & 1);
+      Bytes(LOWP_MM(set1_epi8)(saturate ? hif8::kMax : hif8::kInf)) | (q.special & 1);
   code = where_negative(15 - exponent - mantissa, largest, code);
-  code |= Bytes(_mm256_sign_epi8(__m256i(q.byte[3] & -128), __m256i(code)));  // zero has no sign
+  code = with_sign(code, q.byte[3]);
   code = where_negative(q.special & plus(q.mantissa, q.mantissa), zero + -128, code);
-  return Words(_mm256_permutevar8x32_epi32(__m256i(code), __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+  return transpose_words<kLanes / 4>(Words(code));
 }
 
 // In 128ths, less that of a binade with no mantissa.
@@ -99,7 +95,7 @@ constexpr Table kToGoUp([](int distance) {
 constexpr Table kDropFactor([](int distance) { return (2 << hif8::mantissa_width(distance)) - 2; });
 constexpr Table kBit7([](int distance) { return hif8::mantissa_width(distance) == 2 ? 4 : 0; });
 
-struct Avx2Codec : PlainCodec {
+struct ShuffleCodec : PlainCodec {
   template <DType kType>
   static LOWP_INLINE Words encode_hybrid(Ints (&quotients)[4], const Words (&sources)[4],
                                          bool saturate) {
@@ -108,32 +104,30 @@ struct Avx2Codec : PlainCodec {
     // Below the smallest value, the hidden bit is dropped too.
     const Bytes factor = kDropFactor[q.distance] + 2 + q.below_smallest(), top = q.byte[2] | -128;
     const Bytes last_bit = kBit7[q.distance] & (q.byte[0] < 0);
-    __m256i up[2];
+    Register up[2];
     LOWP_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto pair = [&](Bytes low, Bytes high) LOWP_INLINE_LAMBDA {
-        return HalfWords(half ? _mm256_unpackhi_epi8(__m256i(low), __m256i(high))
-                              : _mm256_unpacklo_epi8(__m256i(low), __m256i(high)));
-      };
+      const auto pair = [&](Bytes low, Bytes high)
+                            LOWP_INLINE_LAMBDA { return HalfWords(interleave(half, low, high)); };
       HalfWords dropped = pair(q.byte[1], top) * pair(factor, zero), threshold;
       if constexpr (kType == DType::kFloat32) {
         dropped |= pair(last_bit, zero);
         threshold = pair(q.byte[0], q.byte[1]) << 2;
         threshold |= HalfWords(threshold == 0) << 15;
       } else {
-        const __m256i x =
-            _mm256_packus_epi32(__m256i(sources[2 * half]), __m256i(sources[2 * half + 1]));
+        const Register x =
+            LOWP_MM(packus_epi32)(Register(sources[2 * half]), Register(sources[2 * half + 1]));
         threshold = HalfWords(x) << 15 | 0x4000;
       }
-      up[half] = __m256i(dropped >= threshold);
+      up[half] = Register(dropped >= threshold);
     }
-    const Bytes added = where_negative(Bytes(_mm256_packs_epi16(up[0], up[1])),
+    const Bytes added = where_negative(Bytes(LOWP_MM(packs_epi16)(up[0], up[1])),
                                        kToGoUp[q.distance] ^ -128, kToGoDown[q.distance]);
     return codes_of(q, plus(q.mantissa, added), saturate);
   }
 };
 
-constexpr CodecKernels kAvx2Codec = make_codec<Avx2Codec>();
+constexpr CodecKernels kCodecByShuffles = make_codec<ShuffleCodec>();
 
 }  // namespace
 }  // namespace lowp

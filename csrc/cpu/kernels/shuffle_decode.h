@@ -1,7 +1,7 @@
-// Codes to float32, 32 at a time.
+// Codes to float32, a register at a time.
 #pragma once
 
-#include "cpu/kernels/avx2_tables.h"
+#include "cpu/kernels/shuffle_tables.h"
 
 namespace lowp {
 namespace {
@@ -39,16 +39,14 @@ LOWP_INLINE void decode_arranged(Bytes codes, Words (&values)[4]) {
   const Bytes step = kStep[family];
   const Bytes exponent = codes == 0 ? zero - 127 : kFirstExponent[family];
   const Bytes sign_and_bias = (codes & -128) | 0x3F;
-  const bool rare = _mm256_movemask_epi8(__m256i((codes == -128) | ((codes & 0x7F) == hif8::kInf)));
+  const bool rare = any_special(codes);
   LOWP_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const auto pair = [&](Bytes low, Bytes high) LOWP_INLINE_LAMBDA {
-      return half ? _mm256_unpackhi_epi8(__m256i(low), __m256i(high))
-                  : _mm256_unpacklo_epi8(__m256i(low), __m256i(high));
-    };
+    const auto pair = [&](Bytes low, Bytes high)
+                          LOWP_INLINE_LAMBDA { return interleave(half, low, high); };
     // step * rank + 128 * exponent, plus the sign and bfloat16's bias of 0x3F80.
-    const __m256i unbiased = _mm256_maddubs_epi16(pair(step, zero + -128), pair(rank, exponent));
-    Shorts patterns = Shorts(_mm256_add_epi16(unbiased, pair(zero + -128, sign_and_bias)));
+    const Register unbiased = LOWP_MM(maddubs_epi16)(pair(step, zero + -128), pair(rank, exponent));
+    Shorts patterns = Shorts(LOWP_MM(add_epi16)(unbiased, pair(zero + -128, sign_and_bias)));
     if (__builtin_expect(rare, 0)) patterns = with_specials(patterns, Shorts(pair(codes, zero)));
     values[2 * half] = Words(patterns) << 16;
     values[2 * half + 1] = Words(patterns) & 0xFFFF0000;
@@ -56,13 +54,12 @@ LOWP_INLINE void decode_arranged(Bytes codes, Words (&values)[4]) {
 }
 
 void decode_chunk(Words codes, Words (&values)[4]) {
-  const __m256i runs =
-      _mm256_permutevar8x32_epi32(__m256i(codes), __m256i(Ints{0, 2, 4, 6, 1, 3, 5, 7}));
-  decode_arranged(Bytes(_mm256_shuffle_epi8(runs, kFromRuns.vector())), values);
+  const Register runs = Register(transpose_words<4>(codes));
+  decode_arranged(Bytes(LOWP_MM(shuffle_epi8)(runs, kFromRuns.vector())), values);
 }
 
 void decode_quads(Words codes, Words (&values)[4]) {
-  decode_arranged(Bytes(_mm256_shuffle_epi8(__m256i(codes), kFromQuads.vector())), values);
+  decode_arranged(Bytes(LOWP_MM(shuffle_epi8)(Register(codes), kFromQuads.vector())), values);
 }
 
 }  // namespace
