@@ -3,8 +3,17 @@ BIN := .venv/bin
 SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+# The tests build the same sources many times.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
+
+WORKERS ?= 2
+SAMPLE ?= 1
+
 # Two test processes share the cores, so idle threads must sleep rather than spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
+SAMPLED := LOWP_TEST_SAMPLE=$(SAMPLE) $(PYTEST)
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.asc')
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
@@ -23,21 +32,21 @@ test-slow: .venv/.dev
 
 # `make test` has the host model with 5 cores. The slow tests download the torch-npu wheel.
 test-ascend: .venv/.dev
-	LOWP_TEST_TARGETS=ascend-model-1,ascend-model-64 $(PYTEST) -k ascend-model- tests/ops $(ARGS)
+	LOWP_TEST_TARGETS=ascend-model-1,ascend-model-64 $(SAMPLED) -k ascend-model- tests/ops $(ARGS)
 	$(PYTEST) -m slow tests/ascend $(ARGS)
 
 # Triton decides at import whether it interprets, so each line is a process of its own.
 INTERPRETED := TRITON_INTERPRET=1 OMP_NUM_THREADS=1 LOWP_TEST_TARGETS=triton-interpreted
 test-triton: .venv/.dev build/triton-3.6.0 build/triton-3.8.0
 	$(INTERPRETED) $(PYTEST) tests/gpu $(ARGS)
-	$(INTERPRETED) $(PYTEST) -k triton-interpreted tests/ops $(ARGS)
-	$(INTERPRETED)-gemm $(PYTEST) -k 'not long_k and not beyond and not tile_edge' \
+	$(INTERPRETED) $(SAMPLED) -k triton-interpreted tests/ops $(ARGS)
+	$(INTERPRETED)-gemm $(SAMPLED) -k 'not long_k and not beyond and not tile_edge' \
 		tests/ops/test_matmul.py tests/ops/test_grouped_matmul.py $(ARGS)
-	$(PYTEST) -m slow tests/gpu $(ARGS)
+	$(SAMPLED) -m slow tests/gpu $(ARGS)
 	for version in 3.6.0 3.8.0; do \
 		export PYTHONPATH=$(CURDIR)/build/triton-$$version LOWP_TEST_TRITON_VERSION=$$version; \
 		$(INTERPRETED) $(PYTEST) tests/gpu/interpreter/test_corrections.py $(ARGS) || exit; \
-		$(PYTEST) tests/gpu -k 'version or large_products or asynchronously' $(ARGS) || exit; \
+		$(SAMPLED) tests/gpu -k 'version or large_products or asynchronously' $(ARGS) || exit; \
 	done
 
 # Python is built without ASan, so its runtime is preloaded, with libstdc++ for C++ exceptions.

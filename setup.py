@@ -51,6 +51,7 @@ def first_error(log: str) -> str:
 def run_cmake(*arguments: str) -> subprocess.CompletedProcess[str]:
     environment = {**os.environ, "CXX": COMPILER}
     environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
+    environment.setdefault("CCACHE_BASEDIR", str(ROOT))
     result = subprocess.run(
         ["cmake", *arguments],
         env=environment,
@@ -85,7 +86,9 @@ class CMakeBuild(build_ext):
         if is_ascend:
             target.unlink(missing_ok=True)  # an older build must not pass for this one
         # Always a new folder: CMake's cache would name tools of a build environment that is gone.
-        with tempfile.TemporaryDirectory() as folder:
+        # It lies in the tree, so that ccache sees the same relative paths in every copy of that.
+        (ROOT / "build").mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder:
             options = [
                 f"-DPython_EXECUTABLE={sys.executable}",
                 f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 
+import sampling
 from case_table import NATIVE, TARGETS, running_on
 
 
@@ -19,12 +20,19 @@ def pytest_sessionstart():
             assert b"__ubsan_handle" in binary
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    names = sampling.left_out(item.nodeid for item in items if item.get_closest_marker("sweep"))
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid in names])
+    items[:] = [item for item in items if item.nodeid not in names]
+
+
 pytest.register_assert_rewrite("oracle")
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
-    max_examples=200,
+    max_examples=200 // sampling.ONE_IN,
     # The fixtures pick a backend and a seed, and examples may share both.
     suppress_health_check=[
         hypothesis.HealthCheck.function_scoped_fixture,

@@ -161,7 +161,7 @@ def test_a_failed_ascend_build_leaves_the_rest_and_info_says_why(source, environ
     package = tmp_path / "cann" / "lib64" / "cmake"
     package.mkdir(parents=True)
     (package / "asc-config.cmake").write_text('message(FATAL_ERROR "no dav-3510 in this release")')
-    variables = {"ASCEND_HOME_PATH": tmp_path / "cann", "CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None"}
+    variables = {"ASCEND_HOME_PATH": tmp_path / "cann"}
 
     refused = environment.install(source, check=False, LOWP_REQUIRE_NATIVE="1", **variables)
     assert refused.returncode != 0

@@ -70,6 +70,7 @@ def powers_of_two(*shape):
     return torch.exp2(torch.randint(-1, 2, shape).float())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("m", "n", "k"),
@@ -98,6 +99,7 @@ def test_sizes_beyond_every_block_are_exact(ops, m, n, k, layout):
         assert torch.equal(out, expected.to(dtype))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN"])
 @pytest.mark.parametrize("m", [1, 4, 10, 40, 104])
 @pytest.mark.parametrize(
@@ -112,6 +114,7 @@ def test_scales_along_a_long_k_are_exact(ops, m, a_group, b_group, layout):
     assert torch.equal(multiply(ops, a, b, a_scale, b_scale, layout), expected.float())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["NN", "NT"])
 @pytest.mark.parametrize(("m", "n"), [(1, 37), (7, 70), (11, 21), (30, 50), (90, 5)])
 def test_every_length_of_group_is_exact(ops, m, n, layout):
@@ -128,6 +131,7 @@ def test_every_length_of_group_is_exact(ops, m, n, layout):
                 )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["NN", "NT"])
 @pytest.mark.parametrize("m", [1, 10, 16, 20])
 @pytest.mark.parametrize("groups", [1, 20])

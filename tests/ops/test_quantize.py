@@ -58,6 +58,7 @@ def test_shapes_strides_and_blocks(ops, shape_and_block, dtype, target, rounding
     check_codec(ops, uneven(shape, dtype), block, target, rounding, valid if shape else None, style)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("style", ["contiguous", "transposed", "padded"])
 @pytest.mark.parametrize(
     ("shape", "block"),

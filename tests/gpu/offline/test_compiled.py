@@ -51,6 +51,7 @@ def fitting_binary(launch):
     return binary
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.EVERYTHING)
 def test_on_sm_90(name):
@@ -58,6 +59,7 @@ def test_on_sm_90(name):
         fitting_binary(launch)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.LARGE_PRODUCTS | catalogue.SCALED_PRODUCTS)
 def test_large_products_pipeline_wgmma(name):
@@ -88,6 +90,7 @@ def test_few_rows_fetch_their_codes_asynchronously(m, layout):
     assert {code for code in loop if re.match(r"LDG(\.|STS)", code)} == {"LDGSTS.E.BYPASS.128"}
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.ALIGNED_CODEC)
 def test_the_codec_moves_128_bits_at_a_time(name):
