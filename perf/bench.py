@@ -93,11 +93,12 @@ def main(arguments: list[str]) -> int:
     add("--quick", action="store_true", help="one round of each; writes under build/ only")
     add("--avx512bw", action="store_true", help="only that tier's table, which has its own file")
     options, others = parser.parse_known_args(arguments)
-    if options.avx512bw and (tier := machine.describe()["hardware"]["tier"]) != "avx512bw":
-        parser.error(f"--avx512bw needs a processor that picks that tier, but this runs {tier}")
+    if options.avx512bw and (tier := machine.best_tier()) != "avx512bw":
+        parser.error(f"--avx512bw needs a processor that picks that tier, but this picks {tier}")
     quick = ["--quick"] if options.quick else []
     if others:
-        chosen = [parts[name] for name in options.only] if options.only else [Part(["perf"])]
+        names = options.only or (parts if options.avx512bw else [])
+        chosen = [parts[name] for name in names] or [Part(["perf"])]
         return sum(not _pytest(part, *quick, *others) for part in chosen)
 
     folder = ROOT / "build" / ("bench-quick" if options.quick else "bench")

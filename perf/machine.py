@@ -54,6 +54,12 @@ def _package_digest() -> str:
     return hashlib.sha256(contents).hexdigest()[:12]
 
 
+def best_tier() -> str:
+    from lowp_ops._backends import _cpu
+
+    return _cpu.supported_tiers()[-1]
+
+
 def describe() -> dict[str, Any]:
     from lowp_ops._backends import _cpu
 

@@ -8,12 +8,14 @@ import machine
 from inputs import short_name
 
 pytestmark = pytest.mark.skipif(
-    machine.describe()["hardware"]["tier"] != "avx512bw", reason="another tier is in use"
+    machine.best_tier() != "avx512bw", reason="this processor picks another tier"
 )
 
 
 @pytest.fixture
 def on_avx2(tier):
+    tier("avx512bw")
+
     def wrap(case):
         def run(turn):
             with tier("avx2"):

@@ -82,12 +82,14 @@ def test_only_a_whole_run_that_passes_writes_results(run):
     assert run("--resume") == (0, ["a"], ["a", "b"])
 
 
-def test_the_avx512bw_table_has_its_own_file_and_needs_its_tier(run, tmp_path, capsys):
+def test_the_avx512bw_table_has_its_own_file_and_needs_its_tier(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(bench.machine, "best_tier", lambda: "avx512")
     with pytest.raises(SystemExit):
-        run("--avx512bw", hardware={"tier": "avx512"})
-    assert "but this runs avx512" in capsys.readouterr().err
+        run("--avx512bw")
+    assert "but this picks avx512" in capsys.readouterr().err
     assert not (tmp_path / AVX512BW_RESULTS).exists()
-    assert run("--avx512bw", hardware={"tier": "avx512bw"}) == (0, ["a", "b"], None)
+    monkeypatch.setattr(bench.machine, "best_tier", lambda: "avx512bw")
+    assert run("--avx512bw") == (0, ["a", "b"], None)
     assert (tmp_path / AVX512BW_RESULTS).exists()
 
 

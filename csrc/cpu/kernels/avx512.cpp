@@ -14,7 +14,7 @@ Words shuffle_bytes(Words bytes, Words order) {
 
 struct BFloat16Math {
   static constexpr int kDepth = 2, kTileRows = 8, kTilePanels = 3;
-  static constexpr bool kDecodesCheaply = true;
+  static constexpr bool kStreams = true;
 
   static LOWP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
@@ -45,6 +45,6 @@ constexpr Engine kBFloat16Engine = make_engine<BFloat16Math>();
 }  // namespace
 
 constexpr Kernels kAvx512Kernels =
-    make_kernels<Float32Math<8, 3, true>>(kCodecByTables, &kBFloat16Engine);
+    make_kernels<Float32Math<8, 3, /*kStreaming=*/true>>(kCodecByTables, &kBFloat16Engine);
 
 }  // namespace lowp

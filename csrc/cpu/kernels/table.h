@@ -11,12 +11,12 @@
 namespace lowp {
 namespace {
 
-// A tile is kRows by kPanels registers. With byte permutes, decoding leaves enough time and
-// registers to run beside many sums.
-template <int kRows, int kPanels, bool kBytePermutes = false>
+// A tile is kRows by kPanels registers. Streaming pays only where decoding is cheap enough to run
+// beside the sums, which takes byte permutes and 32 registers.
+template <int kRows, int kPanels, bool kStreaming = false>
 struct Float32Math {
   static constexpr int kDepth = 1, kTileRows = kRows, kTilePanels = kPanels;
-  static constexpr bool kDecodesCheaply = kBytePermutes;
+  static constexpr bool kStreams = kStreaming;
 
   static LOWP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
     return add_product(sum, Floats(a), Floats(b));
@@ -60,7 +60,7 @@ constexpr Engine make_engine() {
   engine.pack_row = pack_row<Math>;
   engine.to_quad_order = to_quad_order<Math>;
   add_kernels<Math>(engine);
-  if constexpr (Math::kDecodesCheaply) {
+  if constexpr (Math::kStreams) {
     engine.fold_panel = fold_panel;
     engine.stream[0] = stream<Math, 1>;
     engine.stream[1] = stream<Math, 2>;
