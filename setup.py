@@ -16,6 +16,7 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).parent.resolve()
 COMPILER = os.environ.get("CXX") or "c++"
 REQUIRE_NATIVE = os.environ.get("LOWP_REQUIRE_NATIVE") == "1"
+USES_CCACHE = os.environ.get("CMAKE_CXX_COMPILER_LAUNCHER") == "ccache"
 ASCEND = "lowp_ops._backends._ascend"
 
 PROBE = """
@@ -48,10 +49,20 @@ def first_error(log: str) -> str:
     return next((line for line in lines if re.search(r"CMake Error|error:", line)), lines[-1])[:500]
 
 
+def new_build_folder() -> tempfile.TemporaryDirectory[str]:
+    """In an old one, CMake's cache would name tools of a build environment that is gone."""
+    if not USES_CCACHE:
+        return tempfile.TemporaryDirectory()
+    # From here, every copy of the tree has the same relative paths, and so shares its objects.
+    (ROOT / "build").mkdir(exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=ROOT / "build")
+
+
 def run_cmake(*arguments: str) -> subprocess.CompletedProcess[str]:
     environment = {**os.environ, "CXX": COMPILER}
     environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
-    environment.setdefault("CCACHE_BASEDIR", str(ROOT))
+    if USES_CCACHE:
+        environment.setdefault("CCACHE_BASEDIR", str(ROOT))
     result = subprocess.run(
         ["cmake", *arguments],
         env=environment,
@@ -85,10 +96,7 @@ class CMakeBuild(build_ext):
         is_ascend = extension.name == ASCEND
         if is_ascend:
             target.unlink(missing_ok=True)  # an older build must not pass for this one
-        # Always a new folder: CMake's cache would name tools of a build environment that is gone.
-        # It lies in the tree, so that ccache sees the same relative paths in every copy of that.
-        (ROOT / "build").mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder:
+        with new_build_folder() as folder:
             options = [
                 f"-DPython_EXECUTABLE={sys.executable}",
                 f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",

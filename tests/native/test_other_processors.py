@@ -24,7 +24,7 @@ def build_self_test(folder, *options):
     targets = ["-DLOWP_BUILD_PYTHON=OFF", "-DLOWP_BUILD_SELF_TEST=ON"]
     run("cmake", "-S", ROOT, "-B", folder, "-GNinja", static, *targets, *options)
     log = run("cmake", "--build", folder, "--parallel", 2, CCACHE_BASEDIR=ROOT).stdout
-    assert not re.search(r":\d+: warning:", log), log
+    assert not re.search(r"(:\d+|cc1plus): warning:", log), log
     return folder / "self_test"
 
 

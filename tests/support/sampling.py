@@ -6,6 +6,8 @@ import os
 import zlib
 
 ONE_IN = int(os.environ.get("LOWP_TEST_SAMPLE") or 1)
+if ONE_IN < 1:
+    raise ValueError(f"LOWP_TEST_SAMPLE must be 1 or more, got {ONE_IN}")
 
 
 def left_out(names, one_in=ONE_IN):
