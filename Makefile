@@ -42,7 +42,7 @@ test-triton: .venv/.dev build/triton-3.6.0 build/triton-3.8.0
 	$(INTERPRETED) $(SAMPLED) -k triton-interpreted tests/ops $(ARGS)
 	$(INTERPRETED)-gemm $(SAMPLED) -k 'not long_k and not beyond and not tile_edge' \
 		tests/ops/test_matmul.py tests/ops/test_grouped_matmul.py $(ARGS)
-	$(SAMPLED) -m slow tests/gpu $(ARGS)
+	$(PYTEST) -m slow tests/gpu $(ARGS)
 	for version in 3.6.0 3.8.0; do \
 		export PYTHONPATH=$(CURDIR)/build/triton-$$version LOWP_TEST_TRITON_VERSION=$$version; \
 		$(INTERPRETED) $(PYTEST) tests/gpu/interpreter/test_corrections.py $(ARGS) || exit; \

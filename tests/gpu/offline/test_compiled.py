@@ -51,7 +51,6 @@ def fitting_binary(launch):
     return binary
 
 
-@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.EVERYTHING)
 def test_on_sm_90(name):
@@ -90,7 +89,6 @@ def test_few_rows_fetch_their_codes_asynchronously(m, layout):
     assert {code for code in loop if re.match(r"LDG(\.|STS)", code)} == {"LDGSTS.E.BYPASS.128"}
 
 
-@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue.ALIGNED_CODEC)
 def test_the_codec_moves_128_bits_at_a_time(name):
