@@ -26,17 +26,25 @@ except ImportError as error:
         f"its native module does not load ({error}). Rebuild lowp-ops on this machine"
     ) from error
 
-TIERS = ("portable", "avx2", "avx512bw", "avx512")
+# The tiers that each value of LOWP_CPU_ISA rules out. A cap leaves other architectures alone.
+_ABOVE_CAP = {
+    "portable": ("neon", "avx2", "avx512bw", "avx512"),
+    "neon": (),
+    "avx2": ("avx512bw", "avx512"),
+    "avx512bw": ("avx512",),
+    "avx512": (),
+}
 
 _ACTIVATIONS = {None: 0, "row": 1, "tensor": 2, "static": 3}  # as in csrc/cpu/linear.h
 _SCALE_RULES = {"quotient": 0, "power of two": 1, "given": 2}  # as in csrc/cpu/cast.h
 
 
 def _choose_tier() -> None:
-    cap = os.environ.get("LOWP_CPU_ISA") or TIERS[-1]
-    if cap not in TIERS:
-        raise ValueError(f"LOWP_CPU_ISA must be one of {', '.join(TIERS)}, got {cap!r}")
-    _cpu.set_tier(_cpu.supported_tiers()[: TIERS.index(cap) + 1][-1])
+    cap = os.environ.get("LOWP_CPU_ISA")
+    if cap and cap not in _ABOVE_CAP:
+        raise ValueError(f"LOWP_CPU_ISA must be one of {', '.join(_ABOVE_CAP)}, got {cap!r}")
+    ruled_out = _ABOVE_CAP[cap] if cap else ()
+    _cpu.set_tier([tier for tier in _cpu.supported_tiers() if tier not in ruled_out][-1])
 
 
 def _borrow_torch_threads() -> None:

@@ -70,10 +70,35 @@ def test_the_environment_forces_a_backend_and_caps_the_tier():
     assert f"available: tier {tiers[:2][-1]} (this processor runs {', '.join(tiers)})" in shown
 
 
+@pytest.mark.parametrize(
+    ("cap", "on_zen_4", "on_skylake", "on_haswell", "on_arm"),
+    [
+        ("", "avx512", "avx512bw", "avx2", "neon"),
+        ("avx512", "avx512", "avx512bw", "avx2", "neon"),
+        ("avx512bw", "avx512bw", "avx512bw", "avx2", "neon"),
+        ("avx2", "avx2", "avx2", "avx2", "neon"),
+        ("neon", "avx512", "avx512bw", "avx2", "neon"),
+        ("portable", "portable", "portable", "portable", "portable"),
+    ],
+)
+def test_every_cap_works_on_every_processor(
+    cap, on_zen_4, on_skylake, on_haswell, on_arm, monkeypatch
+):
+    from lowp_ops._backends import cpu
+
+    x86, chosen = ["portable", "avx2", "avx512bw", "avx512"], []
+    monkeypatch.setenv("LOWP_CPU_ISA", cap)
+    monkeypatch.setattr(cpu._cpu, "set_tier", chosen.append)
+    for supported in (x86, x86[:3], x86[:2], ["portable", "neon"], ["portable"]):
+        monkeypatch.setattr(cpu._cpu, "supported_tiers", supported.copy)
+        cpu._choose_tier()
+    assert chosen == [on_zen_4, on_skylake, on_haswell, on_arm, "portable"]
+
+
 def test_an_unknown_tier_is_an_error_and_no_fallback():
     result = run_python(QUANTIZE, check=False, LOWP_CPU_ISA="sse")
     assert (
-        "ValueError: LOWP_CPU_ISA must be one of portable, avx2, avx512bw, avx512, got 'sse'"
+        "ValueError: LOWP_CPU_ISA must be one of portable, neon, avx2, avx512bw, avx512, got 'sse'"
         in result.stderr
     )
 
