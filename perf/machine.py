@@ -14,6 +14,11 @@ import lowp_ops
 from lowp_ops import _backends
 
 ALL_THREADS = torch.get_num_threads()  # torch's default, read before anything sets another
+_FEATURES = torch.cpu.get_capabilities()
+HAS_BF16 = any(map(_FEATURES.get, ("avx512_bf16", "amx_bf16", "bf16")))
+HAS_VNNI = bool(_FEATURES.get("avx512_vnni"))  # without it, `torch._int_mm` is a scalar loop
+# The type in which torch multiplies many rows fastest here, and so the one that models run in.
+FLOAT = torch.bfloat16 if HAS_BF16 else torch.float32
 COMPILER = os.environ.get("CXX", "c++")
 # Makes torch, oneDNN and MKL run as on a processor without AVX-512.
 AVX2_ONLY = {

@@ -18,6 +18,7 @@ class Row:
     ours: float
     against: str = ""
     baseline: float | None = None
+    variant: str = ""  # of the baseline, such as its float type: the fastest of several counts
     column: str = ""  # the variant of `work`, where a table's columns are not the baselines
     unit: str = "s"
     target: float | None = None  # the most that `ratio` should be
