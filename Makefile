@@ -21,7 +21,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.as
 DEVELOPMENT_BUILD := LOWP_REQUIRE_NATIVE=1 LOWP_BUILD_ASCEND_MODEL=1
 
 .PHONY: demo test test-slow test-ascend test-triton test-sanitize test-oldest test-newest
-.PHONY: lint format bench bench-docs gpu gpu-report ascend npu ascend-report clean
+.PHONY: lint format reference bench bench-docs gpu gpu-report ascend npu ascend-report clean
 
 demo: .venv/.package
 	$(BIN)/python -m lowp_ops demo $(ARGS)
@@ -67,7 +67,7 @@ test-sanitize: build/sanitize/.built
 oldest_PINS := torch==2.11.0 transformers==5.8.0
 newest_PINS := torch==2.16.0 triton==3.9.0
 VERSION_TESTS := tests/ops/test_registration.py tests/test_packaging.py::test_from_a_git_url \
-	$(patsubst %,tests/test_%.py,compat docs public_api) tests/stored tests/ops/test_transforms.py \
+	$(patsubst %,tests/test_%.py,compat docs public_api reference) tests/stored tests/ops/test_transforms.py \
 	$(patsubst %,tests/models/test_%.py,compiled convert kinds) \
 	$(patsubst %,tests/integrations/test_%.py,cache experts quantizer trainer) \
 	$(patsubst %,tests/training/test_%.py,compile compress compress_compiled fp8 linear) \
@@ -93,6 +93,9 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
+
+reference: .venv/.dev
+	$(BIN)/python docs/reference/generate.py
 
 bench: .venv/.dev
 	$(BIN)/python perf/bench.py $(ARGS)

@@ -1,23 +1,19 @@
-"""The README and the docs: their code runs, what they name exists, and they omit no public name."""
+"""The README and the docs: their code runs, and what they name exists."""
 
 import re
 import shlex
 
 import pytest
 
-from probes import ROOT
+from probes import ROOT, for_installed_transformers
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
 ON_SEVERAL_RANKS = {"docs/distributed.md"}  # tests/distributed runs its code
 API = (ROOT / "tests/public_api.txt").read_text(encoding="utf-8")
-CALLED_BY_LIBRARIES = {
-    *("__call__", "forward", "extra_repr", "reset_parameters"),
-    *("from_dict", "on_optimizer_step", "on_train_begin", "state"),
-}
-SOURCE_FOLDERS = ("csrc", "examples", "lowp_ops", "perf", "tests", "triton_kernels")
+SOURCE_FOLDERS = ("csrc", "docs", "examples", "lowp_ops", "perf", "tests", "triton_kernels")
 SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".asc")
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
@@ -48,7 +44,8 @@ def flags_in(text):
 
 @each_page
 def test_no_code_escapes_the_tests_under_another_tag(page):
-    assert {tag for tag, _ in FENCE.findall(PAGES[page])} <= {"python", "sh", "text"}
+    code = "pycon" if page.startswith("docs/reference/") else "python"  # test_reference.py runs it
+    assert {tag for tag, _ in FENCE.findall(PAGES[page])} <= {code, "sh", "text"}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +53,8 @@ def test_no_code_escapes_the_tests_under_another_tag(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page, "exec"), {"__name__": "example"})
+    code = for_installed_transformers("\n".join(blocks(page, "python")))
+    exec(compile(code, page, "exec"), {"__name__": "example"})
 
 
 def anchors(page):
@@ -76,7 +74,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[[^]]+\]\((docs/[\w-]+\.md)\)", PAGES["README.md"], re.MULTILINE)
-    assert {"README.md", *listed} == PAGES.keys()
+    assert {"README.md", *listed} == {page for page in PAGES if "reference/" not in page}
 
 
 def flags_taken_by(words):
@@ -134,25 +132,9 @@ def test_the_layout_lists_every_part_of_the_package():
     assert set(listed) == {name for name in found if name.endswith((".py", "/"))}
 
 
-def public_spellings():
-    """Each entry of the pinned listing, as the docs should write it."""
-    for line in API.splitlines():
-        if op := re.match(r"  lowp::(\w+)\((.*?)\) ->", line):
-            untyped = (each.split()[-1] for each in op[2].split(", "))
-            yield re.sub(r"\.,", ".0,", f"{op[1]}({', '.join(untyped)})")
-        elif entry := re.match(r" +(?:class |\.)?([\w-]+)(\(.*\))?( extends ABC)?", line):
-            name, arguments, is_abstract = entry.groups("")
-            if name not in CALLED_BY_LIBRARIES:
-                yield name + ("" if is_abstract else re.sub("self(, )?", "", arguments))
-
-
-def test_every_public_name_is_documented_with_its_signature():
-    ops = " ".join(blocks("docs/ops.md", "text")[0].split())
-    text = "\n".join([ops, *(line for page in PAGES for line in quoted(page))])
-    spellings = {each.replace("'", '"') for each in public_spellings()}
-    assert {"--steps", "LOWP_BACKEND", "revert(model)", "to(device)", "snr_db"} < spellings
-    found = {each for each in spellings if re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text)}
-    assert found == spellings
+def test_every_variable_is_documented():
+    shown = re.findall(r"LOWP_\w+", " ".join(line for page in PAGES for line in quoted(page)))
+    assert {"LOWP_BACKEND"} < set(re.findall(r"LOWP_\w+", API)) <= set(shown)
 
 
 def test_the_command_line_page_has_no_other_flag():

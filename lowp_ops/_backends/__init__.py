@@ -55,7 +55,17 @@ def load(name: str) -> Backend:
 
 
 def available_backends() -> list[str]:
-    """The names of the backends that can run here."""
+    """Lists the backends that can run on this machine.
+
+    `python -m lowp_ops info` says why the others cannot.
+
+    Returns:
+        A list of names, each of which `use_backend` accepts.
+
+    Example:
+        >>> "reference" in lowp_ops.available_backends()
+        True
+    """
     names = []
     for name in NAMES:
         with contextlib.suppress(BackendUnavailableError):
@@ -76,7 +86,25 @@ def _set_block(block: object, name: str | None) -> None:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces one backend on every thread of the process, and raises if it is unavailable."""
+    """Forces one backend inside a `with` block, on every thread of the process.
+
+    Otherwise the tensors' device picks it. See docs/backends.md.
+
+    Args:
+        name: `"cpu"`, `"triton"`, `"ascend"`, `"ascend-model"` or `"reference"`.
+
+    Raises:
+        RuntimeError: If the backend cannot run here. The message says why.
+        ValueError: If the name is unknown, or an op in the block gets tensors on a device that the
+            backend does not take.
+
+    Example:
+        >>> x = torch.randn(100)
+        >>> with lowp_ops.use_backend("reference"):
+        ...     expected = torch.ops.lowp.hifloat8_encode(x)
+        >>> torch.equal(torch.ops.lowp.hifloat8_encode(x), expected)
+        True
+    """
     load(name)
     block = object()
     _set_block(block, name)

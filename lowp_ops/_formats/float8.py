@@ -9,6 +9,18 @@ from lowp_ops._formats.cast import CastFormat
 
 
 class E4M3(CastFormat):
+    """FP8 with 4 exponent and 3 mantissa bits.
+
+    Its name is `"float8_e4m3fn"`, and its codes have torch's type of that name. The target is 448,
+    its largest value. It rounds as torch's cast does, but finite values saturate.
+
+    Example:
+        >>> x = torch.tensor([1000.0, 1.1])
+        >>> quantized = lowp_ops.quantize_activation(x, 1.0, qtype=lowp_ops.qfloat8_e4m3fn)
+        >>> quantized.dequantize().tolist()
+        [448.0, 1.125]
+    """
+
     def encode(self, x: Tensor, scale: Tensor | None) -> Tensor:
         return self._quotient(x, scale).clamp_(-self.largest, self.largest).to(self.dtype)
 
@@ -17,6 +29,18 @@ class E4M3(CastFormat):
 
 
 class E5M2(CastFormat):
+    """FP8 with 5 exponent and 2 mantissa bits.
+
+    Its name is `"float8_e5m2"`, and its codes have torch's type of that name. The target is 57344,
+    its largest finite value. It rounds as torch's cast does, but finite values saturate.
+
+    Example:
+        >>> x = torch.tensor([1000.0, 1.1])
+        >>> quantized = lowp_ops.quantize_activation(x, 1.0, qtype=lowp_ops.qfloat8_e5m2)
+        >>> quantized.dequantize().tolist()
+        [1024.0, 1.0]
+    """
+
     def scale_for(self, amax: Tensor, target: float) -> Tensor:
         """1 where amax is not finite, as for HiF8."""
         return super().scale_for(amax, target).nan_to_num(1.0)

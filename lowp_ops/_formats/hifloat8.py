@@ -14,9 +14,22 @@ NAN_CODE = 0x80
 INF_CODE = 0x6F
 MAX_VALUE = 32768.0
 
-# The largest values with three and with two mantissa bits.
 INPUT_WEIGHT_FORMAT_MAX = 15.0
+"""The usual target for inputs and weights: HiF8's largest value with three mantissa bits.
+
+Example:
+    >>> lowp_ops.HiFloat8Quantizer().fp8_max == lowp_ops.INPUT_WEIGHT_FORMAT_MAX
+    True
+"""
 GRADIENT_FORMAT_MAX = 224.0
+"""The usual target for gradients: HiF8's largest value with two mantissa bits.
+
+Gradients span a wider range than inputs do, and a higher target leaves more room below it.
+
+Example:
+    >>> lowp_ops.HiFloat8Quantizer(lowp_ops.GRADIENT_FORMAT_MAX)
+    HiFloat8Quantizer(fp8_max=224.0, granularity='tensor', rounding='nearest')
+"""
 E4M3_MAX = 448.0
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -51,6 +64,17 @@ VALUES = tuple(_decode(code) for code in range(256))
 
 
 class HiFloat8(Format):
+    """HiFloat8, the default format.
+
+    Its name is `"hifloat8"`, and its codes are uint8. The target is 15, and the largest value
+    32768. Ties round away from zero. See docs/format.md.
+
+    Example:
+        >>> x = torch.tensor([15.0, 1.1, 0.02])
+        >>> lowp_ops.quantize_activation(x, 1.0, qtype=lowp_ops.qhifloat8).dequantize().tolist()
+        [15.0, 1.125, 0.01953125]
+    """
+
     def quantize(
         self,
         x: Tensor,

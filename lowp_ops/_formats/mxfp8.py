@@ -37,6 +37,17 @@ def _amax_along(x: Tensor, dim: int) -> Tensor:
 
 
 class MXFP8(E4M3):
+    """e4m3 with a power-of-two scale for each 32 elements.
+
+    Its name is `"mxfp8"`. Blocks run along the dimension that a product sums over, and the last
+    may be short. A scale is the block's largest magnitude over 448, rounded up to a power of two.
+
+    Example:
+        >>> quantized = lowp_ops.quantize_weight(torch.full((1, 48), 500.0), qtype=lowp_ops.qmxfp8)
+        >>> quantized.row_data.dtype, quantized.row_scale.tolist()
+        (torch.float8_e4m3fn, [[2.0, 2.0]])
+    """
+
     block_size = BLOCK
 
     def scale_for(self, amax: Tensor, target: float) -> Tensor:

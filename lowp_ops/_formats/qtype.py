@@ -14,10 +14,24 @@ _BY_NAME: dict[str, "Format"] = {}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QType:
-    """An element format. Pass one of lowp_ops' values, or its `name`, as `qtype=`.
+    """Describes an 8-bit format.
 
-    Its codes have `bits` bits and lie in a tensor of `dtype`. `largest` is its largest finite
-    value, and `target` is where a scale takes a block's largest magnitude by default.
+    Pass one of the five values `qhifloat8`, `qint8`, `qfloat8_e4m3fn`, `qfloat8_e5m2` and `qmxfp8`,
+    or its name, as `qtype=`. An instance that you construct is not accepted there. The arguments
+    are read-only attributes. See docs/other-formats.md.
+
+    Args:
+        name: What the format is called in `qtype=`, in files and on the command line.
+        dtype: The type of the tensor that holds its codes.
+        bits: The size of one code.
+        largest: Its largest finite value.
+        target: The value that a block's largest magnitude has after scaling, by default.
+
+    Example:
+        >>> isinstance(lowp_ops.qint8, lowp_ops.QType)
+        True
+        >>> lowp_ops.qint8.name, lowp_ops.qint8.dtype, lowp_ops.qint8.target
+        ('int8', torch.int8, 127.0)
     """
 
     name: str

@@ -80,12 +80,28 @@ def calibrate(
     method: str = "absmax",
     qtype: QType | str = qhifloat8,
 ) -> None:
-    """Finds the input scales that `freeze(activations="static")` needs.
+    """Finds the fixed input scales that `freeze(activations="static")` needs.
 
-    A batch is a tensor, or a tuple or dict of the model's inputs. "absmax" takes each layer's
-    largest input to the target of any format. "mse" searches for the scales that give the least
-    error in each layer's output, in `qtype`. The model runs in eval mode. A new calibration
-    replaces the last, unless it fails.
+    It runs the model in eval mode, and keeps the results in its layers. A new calibration replaces
+    the last, unless it fails. See docs/inference.md#calibrate.
+
+    Args:
+        model: A model that is not frozen yet.
+        batches: An iterable of sample inputs. Each is a tensor, or a tuple or dict of the model's
+            inputs.
+        method: `"absmax"` scales each layer's largest input to the target, and serves every format.
+            `"mse"` searches for the scales that give each layer's output the least squared error,
+            and is much slower.
+        qtype: The format for which `"mse"` searches, as a `QType` or its name.
+
+    Raises:
+        ValueError: If there is no batch, or a layer's input holds NaN or Inf.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> lowp_ops.calibrate(model, [torch.randn(8, 64) for _ in range(4)])
+        >>> lowp_ops.freeze(model, activations="static").converted
+        ['0']
     """
     check_model("calibrate", model)
     Checks("calibrate").choice("method", method, tuple(METHODS))

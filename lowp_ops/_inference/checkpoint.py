@@ -66,7 +66,26 @@ def _is_storable(tensor: Tensor) -> bool:
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes a frozen model to one safetensors file. A failure leaves an earlier file as it was."""
+    """Writes a frozen model to one safetensors file, for `load`.
+
+    The file holds all parameters and buffers, and how each layer is frozen. docs/inference.md#files
+    specifies it.
+
+    Args:
+        model: A model with at least one frozen layer.
+        path: The file, in a folder that exists. An earlier file is replaced only once the new one
+            is whole on disk.
+
+    Raises:
+        ValueError: If the model has no frozen layer, is sharded or on the meta device, or has what
+            the file cannot hold: a module's extra state, or a persistent tensor that is sparse or
+            complex128.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = lowp_ops.freeze(model)
+        >>> lowp_ops.save(model, "model.safetensors")
+    """
     model, target = _unwrapped("save", model), Path(path).resolve()
     if not (plan := description.plan_of(model)):
         raise ValueError("save: the model has no frozen layer; call lowp_ops.freeze first")
@@ -225,11 +244,29 @@ def _read_tensors(
 def load(
     model: nn.Module, path: str | os.PathLike[str], *, device: torch.device | str = "cpu"
 ) -> None:
-    """Freezes the model as the file says, and gives it the file's values.
+    """Freezes a model as a file from `save` says, and gives it the file's values, in place.
 
-    The model may be on the meta device; its tensors are then made on `device`. Others keep their
-    device, and all keep their float type. The whole file is read and checked before the model is
-    touched, and the float weights are never built.
+    The model keeps its float types, its ties and its devices. Build it on the meta device, and its
+    float weights never take any memory.
+
+    Args:
+        model: A model with the same architecture as the one that was saved, frozen or not.
+        path: The file.
+        device: Where to make the tensors that are on the meta device.
+
+    Raises:
+        ValueError: If the file is truncated, was not written by `save`, does not fit the model, or
+            has a newer format. Nothing changes then.
+
+    Example:
+        >>> saved = torch.nn.Linear(64, 32)
+        >>> report = lowp_ops.freeze(saved)
+        >>> lowp_ops.save(saved, "model.safetensors")
+        >>> loaded = torch.nn.Linear(64, 32, device="meta")
+        >>> lowp_ops.load(loaded, "model.safetensors")
+        >>> x = torch.randn(8, 64)
+        >>> torch.equal(loaded(x), saved(x))
+        True
     """
     from safetensors import SafetensorError, safe_open
 

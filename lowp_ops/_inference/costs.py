@@ -13,6 +13,19 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
+    """What `sensitivity` estimated for one layer.
+
+    Attributes:
+        layer: The layer's name.
+        cost: The KL divergence that freezing it alone would add, in nats for each token.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> row = lowp_ops.sensitivity(model, [torch.randn(32, 64)]).rows[0]
+        >>> row.layer, 0 < row.cost < 0.01
+        ('0', True)
+    """
+
     layer: str
     cost: float  # in nats for each token
     _position: int = dataclasses.field(repr=False)  # in the model
@@ -20,13 +33,32 @@ class Cost:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sensitivity:
-    """The rows, worst first, and notes on what they do not cover. It prints as a table."""
+    """What `sensitivity` found. It prints as a table.
+
+    Attributes:
+        rows: A `Cost` for each layer that `freeze` would take, with the highest first.
+        notes: Sentences that name any layers which no batch reached. Their cost is 0.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> costs = lowp_ops.sensitivity(model, [torch.randn(32, 64)])
+        >>> costs.worst(1)
+        ['0']
+        >>> figure = costs.plot("costs.png")
+    """
 
     rows: list[Cost]
     notes: list[str]
 
     def worst(self, n: int) -> list[str]:
-        """The names of the n layers that cost most, as `freeze` gives them to its `filter`."""
+        """Names the layers that cost most.
+
+        Args:
+            n: How many to name.
+
+        Returns:
+            A list of names, as `freeze` gives them to its `filter`.
+        """
         if not isinstance(n, int) or n < 0:
             raise ValueError(f"worst: n must be an integer of 0 or more, got {n!r}")
         return [row.layer for row in self.rows[:n]]
@@ -42,8 +74,15 @@ class Sensitivity:
         return "\n".join([*lines, f"{'All':<{width}}  {total:9.2e}", *self.notes])
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, worst: int = 10) -> "Figure":
-        """Draws each layer's cost in the model's order, and the `worst` by name, to `path` if
-        given."""
+        """Draws every layer's cost in the model's order. It needs the `plot` extra.
+
+        Args:
+            path: A file to save the figure to.
+            worst: How many of the highest costs to show by name.
+
+        Returns:
+            The matplotlib figure.
+        """
         if not isinstance(worst, int) or worst < 1:
             raise ValueError(f"plot: worst must be an integer of 1 or more, got {worst!r}")
         if importlib.util.find_spec("matplotlib") is None:

@@ -27,7 +27,21 @@ _STEP = 2**22  # the most logits that are compared at once, which takes several 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Means over `tokens` rows of logits. Only a causal language model has perplexities."""
+    """What `evaluate` found. It prints as a table.
+
+    Attributes:
+        kl: The mean KL divergence of the model from the reference, in nats for each token.
+        top1: The share of tokens for which both pick the same class.
+        tokens: How many rows of logits were compared.
+        perplexity: The model's, if it is a causal language model, and otherwise `None`.
+        reference_perplexity: The same for the reference.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 10)
+        >>> result = lowp_ops.evaluate(model, model, [torch.randn(32, 64)])
+        >>> result.kl, result.top1, result.tokens, result.perplexity
+        (0.0, 1.0, 32, None)
+    """
 
     kl: float
     top1: float
@@ -101,12 +115,32 @@ def measure(model: nn.Module, expected: Iterable[Expected]) -> Evaluation:
 def evaluate(
     model: nn.Module, reference: nn.Module, batches: Iterable[Any], *, causal: bool | None = None
 ) -> Evaluation:
-    """Runs both models in eval mode, and compares their logits. The result prints as a table.
+    """Measures how far a model's predictions are from those of a reference.
 
-    It has `kl`, the mean divergence of `model` from `reference` for a token, and `top1`, the share
-    of tokens on which both pick the same class. A causal language model also gets `perplexity` and
-    `reference_perplexity`; pass `causal=True` for one that is not from transformers. A batch is a
-    tensor, or a tuple or dict of inputs. Tokens that its `attention_mask` hides are left out.
+    It runs both in eval mode, without `torch.compile`. Each must return logits, as a tensor or as
+    `.logits`, with the classes in the last dimension. See docs/evaluation.md.
+
+    Args:
+        model: The model to judge, such as a frozen one.
+        reference: The model to compare it with. `freeze` works in place, so make this copy first.
+        batches: An iterable, which is read once. Each batch is a tensor, or a tuple or dict of the
+            model's inputs, on its device. Tokens that an `attention_mask` hides are left out.
+        causal: Whether the model predicts each next token, and so has a perplexity. By default,
+            transformers' causal language models are recognised.
+
+    Returns:
+        An `Evaluation`.
+
+    Raises:
+        ValueError: If there is no token to compare, or the two outputs differ in shape.
+
+    Example:
+        >>> import copy
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
+        >>> reference = copy.deepcopy(model)
+        >>> report = lowp_ops.freeze(model)
+        >>> lowp_ops.evaluate(model, reference, [torch.randn(32, 64)]).kl < 0.01
+        True
     """
     check_model("evaluate", model)
     if not isinstance(reference, nn.Module):

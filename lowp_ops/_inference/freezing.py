@@ -262,15 +262,44 @@ def freeze(
     smooth: bool = False,
     batches: Iterable[Any] | None = None,
 ) -> ConversionReport:
-    """Replaces the weights of the layers that `convert` would take by codes, in place.
+    """Replaces a model's weights by 8-bit codes for inference, in place.
 
-    Each output channel gets a scale, or each `group_size` of its inputs. `activations` is "row"
-    (a scale for each token), "tensor", "static" (calibrated) or None, which leaves them floats.
-    `filter` and `include` choose layers as in `convert`. `qtype` is the format of weights and
-    activations. `precision="fp8"` multiplies HiF8's values as e4m3, on FP8 tensor cores.
+    It takes the layers that `convert` would take, converted or not, and each becomes a
+    `FrozenLayer`. Each layer's floats are freed before the next is quantized. See
+    docs/inference.md.
 
-    `method="gptq"` chooses the codes that give each layer's output the least error on `batches`.
-    `smooth` moves a factor for each input channel from the activations into the weight.
+    Args:
+        model: Any module. Layers that are frozen already stay as they are.
+        activations: How each layer's input is quantized. `"row"` gives each token a scale, and
+            `"tensor"` gives each call one. `"static"` uses a fixed scale, from `calibrate` or from
+            `batches`. `None` leaves the input in floats.
+        group_size: Gives a weight a scale for each run of this many inputs, in place of one for
+            each output channel. For speed, use a multiple of 32. A weight whose width it does not
+            divide keeps a scale for each channel, and the report's `notes` say so.
+        filter: A function `filter(name, module)` that returns whether to take a layer.
+        include: Patterns that name layers to take although they are skipped by default, such as
+            `["lm_head"]`. See docs/layers.md.
+        qtype: The format of both weights and inputs, as a `QType` or its name.
+        precision: `"exact"`, or `"fp8"` to multiply HiF8's values on a GPU's FP8 tensor cores.
+        method: `"nearest"` rounds each weight by itself. `"gptq"` chooses the codes that give each
+            layer's output the least error on `batches`. See docs/methods.md.
+        smooth: Whether to shrink large input channels, and enlarge their weights to match.
+        batches: An iterable of sample inputs, which is read once. Each is a tensor, or a tuple or
+            dict of the model's inputs.
+
+    Returns:
+        A `ConversionReport`. If no layer was frozen, there is also a warning.
+
+    Raises:
+        ValueError: If `"gptq"` or `smooth` has no batches, if `"static"` has no scale for a layer,
+            or if `precision="fp8"` comes with `"static"` or with another format.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 10))
+        >>> lowp_ops.freeze(model, activations=None, group_size=32).converted
+        ['0', '1']
+        >>> model(torch.randn(8, 64)).shape
+        torch.Size([8, 10])
     """
     check_model("freeze", model)
     settings = checked_settings("freeze", activations, group_size, qtype, precision, smooth)

@@ -47,6 +47,27 @@ def _fit_state(frozen: FrozenWeight, tag: bytes, state: dict[str, Any], child: s
 
 
 class FrozenLayer(Switched):
+    """A layer after `freeze`.
+
+    It is still an instance of its own class, and keeps its other attributes, such as `bias`,
+    `in_features` and `out_features`. It passes the gradient `dy @ W` to its input, so adapters can
+    train over it.
+
+    Attributes:
+        weight: The dequantized weight, which is made on each use. Writing to it raises, and
+            `.clone()` gives a plain tensor.
+        frozen_weight: A child module that holds the codes and scales. They keep their bits when the
+            model is cast or moved. Layers that shared a weight share this child.
+
+    Example:
+        >>> layer = torch.nn.Linear(64, 32)
+        >>> report = lowp_ops.freeze(layer)
+        >>> isinstance(layer, torch.nn.Linear), layer.weight.dtype
+        (True, torch.float32)
+        >>> layer.state_dict()["frozen_weight.codes"].dtype
+        torch.uint8
+    """
+
     _prefix = "Frozen"
 
     @classmethod

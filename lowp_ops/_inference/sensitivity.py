@@ -111,8 +111,26 @@ def _costs(model: nn.Module, frozen: dict[str, Any], batches: list[Any]) -> dict
 def sensitivity(model: nn.Module, batches: Iterable[Any], **freeze_options: Any) -> Sensitivity:
     """Estimates, for each layer, the KL divergence that freezing it alone would add.
 
-    The options are `freeze`'s, and those that need data use `batches`. The model does not change.
-    The result prints as a table, and has `rows`, worst first, `worst(n)` and `plot()`.
+    It takes one forward and one backward pass for each batch, and the model does not change. See
+    docs/evaluation.md#sensitivity.
+
+    Args:
+        model: A float model that returns logits, as for `evaluate`.
+        batches: An iterable of batches, as for `evaluate`.
+        **freeze_options: Any keywords of `freeze`. Those that need sample inputs use `batches`.
+
+    Returns:
+        A `Sensitivity`.
+
+    Raises:
+        ValueError: If the model is sharded or on the meta device, if `freeze` would take no layer,
+            or if no gradient leads from the output to those layers.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 10))
+        >>> kept = lowp_ops.sensitivity(model, [torch.randn(32, 64)]).worst(1)
+        >>> len(lowp_ops.freeze(model, filter=lambda name, layer: name not in kept).converted)
+        1
     """
     check_model("sensitivity", model)
     check_whole_experts("sensitivity", model)

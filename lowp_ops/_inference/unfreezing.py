@@ -35,10 +35,25 @@ def _close_parents(model: nn.Module) -> None:
 
 @torch.inference_mode(False)  # the parameters may yet be trained
 def unfreeze(model: nn.Module) -> None:
-    """Makes the frozen layers plain again, in place, with the dequantized weights as parameters.
+    """Makes frozen layers plain again, in place, with the dequantized weights as parameters.
 
-    Those require grad if all the model's other float parameters do. Activations are no longer
-    rounded, but what rounding took from the weights does not come back.
+    Inputs are no longer rounded, but what rounding took from the weights does not come back. The
+    new parameters require grad if all the model's other float parameters do, so under an adapter
+    they stay fixed. Layers that shared a weight share it again, but a head that was frozen stays
+    untied from the embedding.
+
+    Args:
+        model: A module with frozen layers. If it has none, there is a warning.
+
+    Raises:
+        ValueError: If a layer is sharded, offloaded or hooked by accelerate. Nothing changes then.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = lowp_ops.freeze(model)
+        >>> lowp_ops.unfreeze(model)
+        >>> type(model[0]) is torch.nn.Linear
+        True
     """
     check_model("unfreeze", model)
     layers = {name: each for name, each in model.named_modules() if isinstance(each, FrozenLayer)}

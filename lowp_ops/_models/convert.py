@@ -73,15 +73,39 @@ def convert(
     keep_weight: bool | None = None,
     precision: str = "exact",
 ) -> ConversionReport:
-    """Makes linear layers, attention and experts compute in HiF8, in place.
+    """Makes a model's linear layers, attention projections and experts train in HiF8, in place.
 
-    `recipe` is "tensorwise", "rowwise", "direct", "delayed", `recipe(name, module) -> strategy`,
-    or for other formats "float8" or "mxfp8". `precision="fp8"` multiplies the values of the first
-    two as e4m3, on a GPU's FP8 tensor cores.
+    Each layer then quantizes its operands on every call. Modules, parameters, ties and hooks stay
+    the same objects, and the `state_dict` is unchanged. It works on the meta device, and the result
+    can be copied and pickled. After an error the model is as it was. See docs/training.md.
 
-    Output heads, routers, adapters and convolutions are skipped unless a name pattern in `include`
-    names them, and `filter(name, module) -> bool` narrows the choice. The report gives the reason
-    for each layer left out. On an error the model is left as it was.
+    Args:
+        model: Any module. Layers that are converted already get the new recipe.
+        recipe: How to scale: `"tensorwise"`, `"rowwise"`, `"direct"` or `"delayed"`, or for other
+            formats `"float8"` or `"mxfp8"`. It may also be a function `recipe(name, module)` that
+            returns a `LinearStrategy`. See docs/recipes.md.
+        filter: A function `filter(name, module)` that returns whether to take a layer. It can only
+            narrow the choice.
+        include: Shell-style patterns, such as `["lm_head"]`, that name layers to take although they
+            are skipped by default. Those are output heads, routers, adapters, convolutions and a
+            few more, which docs/layers.md lists.
+        keep_weight: `True` saves each weight's codes for backward. `False` saves memory, and
+            quantizes the weight again there. `None` leaves it to the strategy, which by default
+            keeps the codes, except under FSDP2.
+        precision: `"exact"`, or `"fp8"` to multiply on a GPU's FP8 tensor cores.
+
+    Returns:
+        A `ConversionReport`. If no layer was converted, there is also a warning.
+
+    Raises:
+        ValueError: If a pattern matches no module, or if `precision="fp8"` comes with a named
+            recipe other than `"tensorwise"` and `"rowwise"`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Linear(256, 10))
+        >>> lowp_ops.convert(model, "rowwise", filter=lambda name, module: name != "1").converted
+        ['0']
+        >>> model(torch.randn(8, 64)).sum().backward()
     """
     check_model("convert", model)
     check_keep_weight("convert", keep_weight)
@@ -117,7 +141,25 @@ def convert(
 
 
 def revert(model: nn.Module) -> None:
-    """Makes the model's HiF8 layers plain again, in place, and warns of any with no plain form."""
+    """Undoes `convert`, in place.
+
+    A `HiFloat8GroupedLinear` has no plain form, so it stays as it is, with a warning.
+
+    Args:
+        model: A module with converted layers.
+
+    Raises:
+        ValueError: If a layer is frozen, has its experts spread across ranks, or has been
+            subclassed or given another `forward`. Nothing changes then. For frozen layers, use
+            `unfreeze`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = lowp_ops.convert(model)
+        >>> lowp_ops.revert(model)
+        >>> type(model[0]) is torch.nn.Linear
+        True
+    """
     check_model("revert", model)
     found = {}
     for name, layer in model.named_modules():

@@ -9,7 +9,27 @@ def shown_name(layer: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ConversionReport:
-    """The names of the converted layers, and the reason for each that was skipped."""
+    """Says which layers `convert` or `freeze` took, and why it left the others.
+
+    It prints as a table. `enable_8bit_all_gather` and `enable_expert_parallel` return one too.
+
+    Attributes:
+        converted: The names of the layers that were taken. The model itself has the name `""`.
+        skipped: A dict from each other layer's name to the reason.
+        notes: A dict from a layer's name to any way in which it differs from what was asked for.
+        share: The fraction of the model's matmul weights that are now in 8 bits. Convolutions are
+            counted, and embeddings, heads, routers and adapters are not. It is `None` in the
+            reports of `lowp_ops.distributed`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 24), torch.nn.Linear(24, 8))
+        >>> lowp_ops.convert(model, filter=lambda name, module: name == "0")
+        Layer  Result
+        0      converted
+        1      skipped: left out by filter
+        1 converted, 1 skipped
+        50.0% of the matmul weights are in HiF8
+    """
 
     converted: list[str]
     skipped: dict[str, str]

@@ -23,10 +23,20 @@ _STATE = ("amax", "history", "scale")
 
 @dataclasses.dataclass(frozen=True)
 class DelayedScaling:
-    """The "delayed" recipe, with options. Call `update_scales(model)` after each optimizer step.
+    """The `"delayed"` recipe with options: it takes its scales from earlier steps.
 
-    Scaling is current for the first `warmup` steps. Then, and every `interval` steps after that,
-    each scale is set from the largest magnitude of the last `history` steps.
+    Pass it to `convert`, and call `update_scales` after each optimizer step. The arguments are also
+    read-only attributes. See docs/recipes.md#delayed-scaling.
+
+    Args:
+        warmup: For this many steps, scales come from the tensor at hand, as in `"tensorwise"`.
+        interval: The scales are set after the warm-up, and then once in this many steps.
+        history: A scale is set from the largest magnitude of this many latest steps.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> lowp_ops.convert(model, lowp_ops.DelayedScaling(warmup=2, interval=4)).converted
+        ['0']
     """
 
     warmup: int = 5
@@ -67,9 +77,23 @@ def check_group(owner: str, group: object) -> None:
 
 
 def update_scales(model: nn.Module, *, group: "ProcessGroup | None" = None) -> None:
-    """Ends a step of delayed scaling. Under another recipe it does nothing.
+    """Ends a step of delayed scaling. Call it after each optimizer step.
 
-    With a process group, its ranks pool their maxima in one collective, and so keep the same state.
+    It records the step's largest magnitudes, and sets new scales when they are due. Under any other
+    recipe it does nothing.
+
+    Args:
+        model: A converted model.
+        group: A process group, all of whose ranks make this call. They pool their magnitudes in one
+            collective, and so keep the same scales. Without it, each process keeps its own.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = lowp_ops.convert(model, "delayed")
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> model(torch.randn(8, 64)).sum().backward()
+        >>> optimizer.step()
+        >>> lowp_ops.update_scales(model)
     """
     quantizers = _quantizers("update_scales", model).values()
     check_group("update_scales", group)
@@ -82,7 +106,22 @@ def update_scales(model: nn.Module, *, group: "ProcessGroup | None" = None) -> N
 
 
 def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """A copy of the state of delayed scaling, which `state_dict` leaves out, as plain tensors."""
+    """Copies the state of delayed scaling, which a model's `state_dict` leaves out.
+
+    Args:
+        model: A converted model.
+
+    Returns:
+        A dict of plain tensors, which safetensors and `torch.load(weights_only=True)` accept. Each
+        operand of each layer has an `amax`, a `history`, a `scale` and a count of `steps`. Under
+        any other recipe the dict is empty.
+
+    Example:
+        >>> layer = torch.nn.Linear(64, 32)
+        >>> report = lowp_ops.convert(layer, "delayed")
+        >>> lowp_ops.scaling_state_dict(layer)["strategy.input_quantizer.steps"]
+        tensor(0)
+    """
     state: dict[str, Tensor] = {}
     for name, quantizer in _quantizers("scaling_state_dict", model).items():
         state |= {f"{name}.{key}": getattr(quantizer, key).clone() for key in _STATE}
@@ -122,7 +161,22 @@ def _layer_of(key: object, depth: int) -> str:
 
 
 def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Restores what `scaling_state_dict` gave. On an error the model is left as it was."""
+    """Restores the state of delayed scaling, so that a run continues bit for bit.
+
+    Args:
+        model: A model whose layers have been converted as they were when the state was saved.
+        state: What `scaling_state_dict` returned.
+
+    Raises:
+        ValueError: If an entry is missing, left over, misshapen, negative or not finite. Nothing
+            changes then.
+
+    Example:
+        >>> layer = torch.nn.Linear(64, 32)
+        >>> report = lowp_ops.convert(layer, "delayed")
+        >>> torch.save(lowp_ops.scaling_state_dict(layer), "scales.pt")
+        >>> lowp_ops.load_scaling_state_dict(layer, torch.load("scales.pt"))
+    """
     owner = "load_scaling_state_dict"
     quantizers, expected = _quantizers(owner, model), scaling_state_dict(model)
     if not isinstance(state, Mapping):

@@ -1,5 +1,7 @@
 """Registers `torch.ops.lowp.*`, one file an op."""
 
+import torch
+
 from lowp_ops._ops import (
     adamw,
     amax,
@@ -35,3 +37,8 @@ __all__ = [
     "recompute",
     "widened",
 ]
+
+# A public op's docstring is that of its file, so that `help` can show it.
+for _module in (amax, quantize, encode, dequantize, matmul, grouped_matmul):
+    _op = getattr(torch.ops.lowp, f"hifloat8_{_module.__name__.rpartition('.')[2]}")
+    _op.__doc__ = _module.__doc__

@@ -1,4 +1,23 @@
-"""`hifloat8_amax`: the largest magnitude of each block."""
+"""hifloat8_amax(x, block=None, *, valid_rows=None)
+
+Finds the largest magnitude in each block of a tensor.
+
+Args:
+    x: A float tensor of any rank.
+    block: Which elements form a block, as in `torch.ops.lowp.hifloat8_quantize`.
+    valid_rows: A one-element integer tensor on the device of `x`. Rows of dimension 0 from that
+        index on count as zeros.
+
+Returns:
+    A float32 tensor with the rank of `x`, and an entry for each block. A block that holds a NaN
+    gives NaN, and an empty one gives 0.
+
+Example:
+    >>> x = torch.tensor([[1.0, -3.0], [2.0, 0.5]])
+    >>> torch.ops.lowp.hifloat8_amax(x, [1, -1])
+    tensor([[3.],
+            [2.]])
+"""
 
 import torch
 from torch import Tensor

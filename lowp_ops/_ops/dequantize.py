@@ -1,4 +1,21 @@
-"""`hifloat8_dequantize`: codes and their scale to floats."""
+"""hifloat8_dequantize(codes, scale=None, out_dtype=None)
+
+Turns HiF8 codes back into floats.
+
+Args:
+    codes: A uint8 tensor of any rank.
+    scale: A float32 tensor with an entry for each block, as in docs/format.md#scales. `None`
+        means 1.
+    out_dtype: A float type. The default is float32.
+
+Returns:
+    `decode(codes) * scale`, computed in float32 and then rounded to `out_dtype`.
+
+Example:
+    >>> codes = torch.tensor([0x00, 0x08, 0x09, 0x88], dtype=torch.uint8)
+    >>> torch.ops.lowp.hifloat8_dequantize(codes, torch.tensor(8.0))
+    tensor([ 0.,  8.,  9., -8.])
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,27 @@
-"""`hifloat8_encode`: floats to codes, under a given scale."""
+"""hifloat8_encode(x, scale=None, *, rounding="nearest", saturate=True, seed=None)
+
+Divides a tensor by a scale that you give, and rounds it to HiF8 codes.
+
+NaN and Inf always keep their meaning, so that `GradScaler` sees an overflow.
+
+Args:
+    x: A float tensor of any rank.
+    scale: A float32 tensor with an entry for each block, as in docs/format.md#scales. `None`
+        means 1.
+    rounding: `"nearest"`, `"hybrid"` or `"stochastic"`. See docs/format.md#rounding.
+    saturate: Whether a finite value that is too large becomes ±32768. Otherwise it becomes ±Inf.
+    seed: A one-element int64 tensor on the device of `x`, for stochastic rounding only. Without
+        one, a seed is drawn from torch's generator.
+
+Returns:
+    The uint8 codes, in the shape of `x`.
+
+Example:
+    >>> x = torch.tensor([1.1, 100.0, 1e6])
+    >>> codes = torch.ops.lowp.hifloat8_encode(x)
+    >>> torch.ops.lowp.hifloat8_dequantize(codes).tolist()
+    [1.125, 96.0, 32768.0]
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,45 @@
-"""`hifloat8_grouped_matmul`: one product for each group of rows (NN, NT) or of K (TN)."""
+"""hifloat8_grouped_matmul(a, b, group_list, a_scale=None, b_scale=None, layout="NN",
+    group_list_type=0, out_dtype=None, bias=None)
+
+Computes one product for each of E groups of rows, as a mixture of experts needs.
+
+In layouts `"NN"` and `"NT"`, each group of the rows of `a` is multiplied by its own matrix of `b`.
+In layout `"TN"`, which gives the weights' gradient, the groups split the rows of both operands,
+and each group gives a matrix of its own. Precision and gradients are as in
+`torch.ops.lowp.hifloat8_matmul`.
+
+Groups may be empty. Rows after the last group never reach a result, even if they or their scales
+hold NaN.
+
+Args:
+    a: Codes or floats [M, K], with the rows sorted by group. In `"TN"`, codes [T, M].
+    b: Codes: [E, K, N] in `"NN"`, [E, N, K] in `"NT"`, and [T, N] in `"TN"`.
+    group_list: An int64 or int32 tensor [E], on the operands' device.
+    a_scale: The float32 scale of `a`, or `None`. Along the rows that the groups split, its size
+        must be 1 or the number of rows. An [E, 1] scale would mean E blocks of equal length, and
+        not one scale for each group, so it is refused.
+    b_scale: The scale of `b`, or `None`. In `"TN"` it follows the same rule.
+    layout: `"NN"`, `"NT"` or `"TN"`.
+    group_list_type: 0 if `group_list` holds where each group ends, with no leading zero, or 1 if
+        it holds how many rows each has.
+    out_dtype: A float type. The default is the type of a float `a`, and otherwise float32.
+    bias: A float tensor [E, N]. It must be `None` in `"TN"`.
+
+Returns:
+    A float matrix [M, N], in which the rows after the last group are zero. In `"TN"` it is a stack
+    [E, M, N], in which an empty group's matrix is zero.
+
+Raises:
+    ValueError: On the CPU, if an end falls, a count is negative, or the groups need more rows than
+        there are. Other devices clamp the list instead, since reading it would make them wait.
+
+Example:
+    >>> experts = torch.ops.lowp.hifloat8_encode(torch.tensor([[[2.0]], [[10.0]]]))
+    >>> rows, counts = torch.ones(4, 1), torch.tensor([2, 1])
+    >>> out = torch.ops.lowp.hifloat8_grouped_matmul(rows, experts, counts, group_list_type=1)
+    >>> out.flatten().tolist()
+    [2.0, 2.0, 10.0, 0.0]
+"""
 
 from typing import Any
 

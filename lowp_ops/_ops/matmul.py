@@ -1,4 +1,31 @@
-"""`hifloat8_matmul`: codes or floats times codes, differentiable in a float `a` and in `bias`."""
+"""hifloat8_matmul(a, b, a_scale=None, b_scale=None, layout="NN", out_dtype=None, bias=None)
+
+Multiplies a matrix of HiF8 codes or of floats by a matrix of HiF8 codes.
+
+Products are summed in float32, the scales and the bias are applied in float32, and the result is
+rounded once. docs/ops.md#matmul bounds the error. It is differentiable in a float `a` and in
+`bias`.
+
+Args:
+    a: The left matrix, [M, K] after any transpose. It holds uint8 codes, or floats, which keep
+        their full precision.
+    b: The right matrix of uint8 codes, [K, N] after any transpose.
+    a_scale: The float32 scale of `a` as it is stored, with blocks of any size. `None` means 1. It
+        must be `None` if `a` holds floats.
+    b_scale: The same for `b`.
+    layout: `"NN"`, `"NT"`, `"TN"` or `"TT"`. A T transposes that operand, so `"NT"` is `a @ b.T`.
+    out_dtype: A float type. The default is the type of a float `a`, and otherwise float32.
+    bias: A float tensor [N], which is added to each row.
+
+Returns:
+    A float matrix [M, N]. If K is 0, it holds the bias, or zeros.
+
+Example:
+    >>> weight = torch.tensor([[1.0, 2.0], [3.0, 15.0]])
+    >>> codes, scale = torch.ops.lowp.hifloat8_quantize(weight)
+    >>> torch.ops.lowp.hifloat8_matmul(torch.ones(1, 2), codes, None, scale, "NT")
+    tensor([[ 3., 18.]])
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,35 @@
-"""`hifloat8_quantize`: a scale for each block, and the codes under it."""
+"""hifloat8_quantize(x, target=15.0, block=None, *, rounding="nearest", valid_rows=None, seed=None)
+
+Finds a scale for each block of a tensor, and rounds the tensor to HiF8 codes under it.
+
+The scale is `max(amax * (1 / target), 2^-126)`, computed in float32. Where amax is 0, NaN or Inf,
+the scale is 1. The codes are those of `torch.ops.lowp.hifloat8_encode` under that scale.
+
+Args:
+    x: A float tensor of any rank.
+    target: The value that a block's largest magnitude has after scaling, from 1 to 32768. Use 15
+        for inputs and weights, and 224 for gradients.
+    block: How many elements share a scale along each dimension, where -1 means all of them. So
+        `[1, -1]` gives each row of a matrix a scale. Each size must divide its dimension. `None`
+        gives the whole tensor one scale.
+    rounding: `"nearest"`, `"hybrid"` or `"stochastic"`. See docs/format.md#rounding.
+    valid_rows: A one-element integer tensor on the device of `x`, which is clamped to [0, rows].
+        Rows of dimension 0 from that index on count as zeros, so padding cannot spoil a scale.
+    seed: A one-element int64 tensor on the device of `x`, for stochastic rounding only. Without
+        one, a seed is drawn from torch's generator.
+
+Returns:
+    The uint8 codes, in the shape of `x`, and a float32 scale with an entry for each block.
+
+Example:
+    >>> x = torch.tensor([[15.0, 1.0], [30.0, -4.2]])
+    >>> codes, scale = torch.ops.lowp.hifloat8_quantize(x, block=[1, -1])
+    >>> codes.dtype, scale.shape
+    (torch.uint8, torch.Size([2, 1]))
+    >>> torch.ops.lowp.hifloat8_dequantize(codes, scale)
+    tensor([[15.,  1.],
+            [30., -4.]])
+"""
 
 import torch
 from torch import Tensor

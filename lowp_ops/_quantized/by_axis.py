@@ -53,11 +53,29 @@ def quantize_weight(
     target: float | None = None,
     qtype: QType | str = qhifloat8,
 ) -> QuantizedTensor:
-    """Quantizes with one scale (`axis=None`), or one for each index of axis 0 or -1.
+    """Quantizes a tensor with scales that come from its own largest magnitudes.
 
-    `group_size` splits each index's other elements, flattened in order, into runs with a scale
-    each. The codes are a matrix: in the row form for axis 0, the column form for -1, else both.
-    MXFP8 always has runs of 32 in each form. `target` defaults to the format's own.
+    The same elements share a scale as in optimum-quanto.
+
+    Args:
+        w: A float tensor of any rank.
+        axis: 0 or -1 gives each index of that axis a scale. `None` gives the whole tensor one.
+        group_size: Splits the elements at each index of the axis, flattened in order, into runs of
+            this length, and gives each run a scale. MXFP8 always has runs of 32.
+        target: The value that a largest magnitude has after scaling. The default is the format's.
+        qtype: The format, as a `QType` or its name.
+
+    Returns:
+        A `QuantizedTensor` whose codes are a matrix. It has the row form for axis 0, the column
+        form for axis -1, and both for `None`.
+
+    Raises:
+        ValueError: If `group_size` comes with no axis, or does not divide an index's elements.
+
+    Example:
+        >>> quantized = lowp_ops.quantize_weight(torch.randn(4, 64), group_size=32)
+        >>> quantized.row_data.dtype, quantized.row_scale.shape
+        (torch.uint8, torch.Size([4, 2]))
     """
     check, qtype = Checks("quantize_weight"), format_of("quantize_weight", qtype)
     check.tensor("w", w)
@@ -84,9 +102,22 @@ def absmax_scale(
     target: float | None = None,
     qtype: QType | str = qhifloat8,
 ) -> Tensor:
-    """The float32 scale, with x's rank, that takes the largest magnitude to `target`.
+    """Finds the scale that takes a tensor's largest magnitude to a target.
 
-    MXFP8's has an entry for each 32 along the last dimension, or with `axis=-1` for each 32 rows.
+    Args:
+        x: A float tensor of any rank.
+        axis: 0 or -1 gives each index of that axis a scale. `None` gives the whole tensor one.
+        target: The value that a largest magnitude has after scaling. The default is the format's.
+        qtype: The format, as a `QType` or its name.
+
+    Returns:
+        A float32 tensor with the rank of `x`. For MXFP8 it has an entry for each 32 elements of the
+        last dimension, or with `axis=-1` for each 32 rows.
+
+    Example:
+        >>> lowp_ops.absmax_scale(torch.tensor([[1.0, -30.0], [60.0, 2.0]]), axis=0)
+        tensor([[2.],
+                [4.]])
     """
     check, qtype = Checks("absmax_scale"), format_of("absmax_scale", qtype)
     check.tensor("x", x)
@@ -127,10 +158,23 @@ def _in_blocks(check: Checks, x: Tensor, scale: Tensor, qtype: Format) -> Quanti
 def quantize_activation(
     x: Tensor, scale: Tensor | float, *, qtype: QType | str = qhifloat8
 ) -> QuantizedTensor:
-    """Quantizes with a given scale, saturating. The codes are a matrix with x's last dimension.
+    """Quantizes a tensor under a scale that you give. Values that are too large saturate.
 
-    One scale gives both forms, one for each index of the last dimension the column form, and any
-    other the row form. MXFP8 rounds the scale up to a power of two, and repeats it for each block.
+    Args:
+        x: A float tensor of any rank.
+        scale: A positive number, or a float32 tensor such as `absmax_scale` returns. MXFP8 rounds
+            it up to a power of two, and repeats it for each block of 32 that it covers.
+        qtype: The format, as a `QType` or its name.
+
+    Returns:
+        A `QuantizedTensor` whose codes are a matrix with the last dimension of `x`. One scale gives
+        both forms. A scale for each index of the last dimension gives the column form, and any
+        other the row form.
+
+    Example:
+        >>> quantized = lowp_ops.quantize_activation(torch.tensor([[0.55, 3.0]]), 0.5)
+        >>> quantized.dequantize().tolist()
+        [[0.5625, 3.0]]
     """
     check, qtype = Checks("quantize_activation"), format_of("quantize_activation", qtype)
     check.tensor("x", x)

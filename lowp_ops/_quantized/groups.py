@@ -37,9 +37,20 @@ def _check(owner: str, name: str, tensor: object, axis: int, shape: Sequence[int
 
 
 def group(t: Tensor, axis: int, group_size: int) -> Tensor:
-    """Makes each group of `quantize_weight` a row (`axis=0`) or a column (`axis=-1`) of a matrix.
+    """Reshapes a tensor so that each group of `quantize_weight` is one row or one column.
 
-    The groups of one index of the axis lie side by side.
+    Args:
+        t: A tensor with at least one dimension.
+        axis: 0 or -1, as given to `quantize_weight`.
+        group_size: The length of a group. It must divide the elements at each index of the axis.
+
+    Returns:
+        A matrix [groups, group_size] for axis 0, or [group_size, groups] for axis -1. The groups of
+        one index lie side by side.
+
+    Example:
+        >>> lowp_ops.group(torch.arange(8).reshape(2, 4), 0, 2).tolist()
+        [[0, 1], [2, 3], [4, 5], [6, 7]]
     """
     _check("group", "t", t, axis, None)
     if group_size is None:
@@ -52,7 +63,21 @@ def group(t: Tensor, axis: int, group_size: int) -> Tensor:
 
 
 def ungroup(grouped: Tensor, axis: int, orig_shape: Sequence[int]) -> Tensor:
-    """Undoes `group`."""
+    """Undoes `group`.
+
+    Args:
+        grouped: A matrix as `group` returns it.
+        axis: The axis that `group` was given.
+        orig_shape: The shape of the tensor that `group` was given.
+
+    Returns:
+        A tensor of that shape, with its elements in their first order.
+
+    Example:
+        >>> t = torch.randn(4, 6)
+        >>> torch.equal(lowp_ops.ungroup(lowp_ops.group(t, -1, 2), -1, t.shape), t)
+        True
+    """
     _check("ungroup", "grouped", grouped, axis, orig_shape)
     Checks("ungroup").that(
         grouped.dim() == 2 and grouped.numel() == math.prod(orig_shape),

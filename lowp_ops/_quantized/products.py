@@ -83,10 +83,29 @@ def hifloat8_matmul(
     layout: str,
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Multiplies two quantized matrices, by default into `left`'s type.
+    """Multiplies two quantized matrices.
 
-    A T in `layout` ("NN", "NT", "TN" or "TT") transposes that operand. Each operand must have the
-    form that contracts the dimension which the layout sums over.
+    This is `torch.ops.lowp.hifloat8_matmul` for operands that carry their own scales. It takes an
+    operand's row form if the product sums along its last dimension, and otherwise its column form.
+
+    Args:
+        left: A `QuantizedTensor` in HiF8.
+        right: Another.
+        layout: `"NN"`, `"NT"`, `"TN"` or `"TT"`. A T transposes that operand.
+        output_dtype: A float type. The default is `left.dtype`.
+
+    Returns:
+        The product, as a float matrix.
+
+    Raises:
+        ValueError: If an operand lacks the form that the layout needs.
+        TypeError: If an operand has another format.
+
+    Example:
+        >>> x = lowp_ops.quantize_weight(torch.randn(8, 64))
+        >>> w = lowp_ops.quantize_weight(torch.randn(32, 64))
+        >>> lowp_ops.hifloat8_matmul(x, w, layout="NT").shape
+        torch.Size([8, 32])
     """
     _check.choice("layout", layout, LAYOUTS)
     for name, operand in (("left", left), ("right", right)):

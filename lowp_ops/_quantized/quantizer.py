@@ -22,11 +22,24 @@ def matrix_block(x: Tensor, block: list[int]) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class HiFloat8Quantizer:
-    """Quantizes a matrix, or each matrix of a 3-D stack, scaling its amax to `fp8_max`.
+    """Says how one operand of a layer is scaled and rounded to HiF8.
 
-    `granularity` is "tensor" (one scale per matrix), "row" (the row form by rows and the column
-    form by columns) or "none": a direct cast that does not saturate, so `GradScaler` sees overflow.
-    With `rounding="stochastic"`, each call draws one seed from torch's generator.
+    Give three of them to `HiFloat8LinearStrategy`. The arguments are also read-only attributes.
+
+    Args:
+        fp8_max: The target: the value that a largest magnitude has after scaling, from 1 to 32768.
+            The usual ones are `INPUT_WEIGHT_FORMAT_MAX` and `GRADIENT_FORMAT_MAX`.
+        granularity: `"tensor"` gives each matrix one scale. `"row"` scales the row form by rows,
+            and the column form by columns. `"none"` casts with no scale and does not saturate, so
+            that `GradScaler` sees an overflow as Inf.
+        rounding: `"nearest"`, `"hybrid"` or `"stochastic"`. The last draws one seed from torch's
+            generator on each call. See docs/format.md#rounding.
+
+    Example:
+        >>> quantizer = lowp_ops.HiFloat8Quantizer(granularity="row")
+        >>> quantized = quantizer.quantize(torch.randn(8, 64), colwise=True)
+        >>> quantized.row_scale.shape, quantized.col_scale.shape
+        (torch.Size([8, 1]), torch.Size([1, 64]))
     """
 
     fp8_max: float = INPUT_WEIGHT_FORMAT_MAX
@@ -44,7 +57,16 @@ class HiFloat8Quantizer:
     def quantize(
         self, x: Tensor, *, rowwise: bool = True, colwise: bool = False
     ) -> QuantizedTensor:
-        """Makes the forms asked for. With one scale per matrix, both are the same buffers."""
+        """Quantizes a matrix, or each matrix of a stack.
+
+        Args:
+            x: A 2-D or 3-D float tensor.
+            rowwise: Whether to make the row form.
+            colwise: Whether to make the column form. At least one form must be asked for.
+
+        Returns:
+            A `QuantizedTensor`. With one scale for each matrix, both forms are the same buffers.
+        """
         _check.tensor("x", x)
         if x.dim() not in (2, 3):
             raise ValueError(f"HiFloat8Quantizer: x must be 2-D or 3-D, got shape {list(x.shape)}")

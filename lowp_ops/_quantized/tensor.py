@@ -18,11 +18,37 @@ _Self = TypeVar("_Self", bound="QuantizedTensor")
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """Codes and scales, with the `shape` and `dtype` of the tensor that they came from.
+    """Holds the codes and scales of one tensor.
 
-    The row form serves a product that contracts the last dimension, and the column form one that
-    contracts the dimension before it. Neither is a transposed copy. An absent form is None, and a
-    scale of None means 1. `qtype` is the format of the codes.
+    It is an immutable container and a pytree, not a `torch.Tensor`. `torch.load` opens it with the
+    default `weights_only=True`. You usually get one from `quantize_weight` or from a
+    `HiFloat8Quantizer`.
+
+    It has one or two forms, since a product is best served by scales that stay the same along its
+    sum. The row form is for a product that sums along the last dimension, and the column form for
+    one that sums along the dimension before it. Neither is transposed. The arguments are also
+    attributes.
+
+    Args:
+        shape: The shape of the tensor that was quantized.
+        dtype: The float type of that tensor.
+        quantizer: The object that quantized it, if any.
+        row_data: The codes of the row form, or `None` if that form is absent.
+        row_scale: Their float32 scale. `None` means 1.
+        col_data: The codes of the column form, or `None`. At least one form must be given.
+        col_scale: Their scale.
+        qtype: The format of the codes, as a `QType` or its name.
+
+    Attributes:
+        device: Where the codes are.
+        ndim: The length of `shape`.
+
+    Example:
+        >>> quantized = lowp_ops.quantize_weight(torch.tensor([[15.0, 1.1]]))
+        >>> quantized
+        QuantizedTensor([1, 2], torch.float32, with row_data, row_scale)
+        >>> quantized.to("cpu").dequantize(torch.bfloat16).tolist()
+        [[15.0, 1.125]]
     """
 
     shape: torch.Size
@@ -80,13 +106,27 @@ class QuantizedTensor:
         return self.col_data, self.col_scale
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The values of the row form, or else of the column form, by default in `self.dtype`."""
+        """Turns the row form, or else the column form, back into floats.
+
+        Args:
+            dtype: A float type. The default is that of the tensor that was quantized.
+
+        Returns:
+            A tensor of the original shape.
+        """
         dtype = dtype or self.dtype
         Checks("QuantizedTensor.dequantize").dtype("dtype", dtype, FLOAT_DTYPES)
         return self.qtype.dequantize(*self._first_form(), dtype).reshape(self.shape)
 
     def to(self: _Self, device: torch.device | str | int) -> _Self:
-        """The same tensor on `device`. Forms that share buffers still do."""
+        """Moves the codes and scales to a device.
+
+        Args:
+            device: A `torch.device`, or its name or index.
+
+        Returns:
+            A new `QuantizedTensor`. Forms that shared their buffers still do.
+        """
         if not isinstance(device, torch.device | str | int):
             raise TypeError(
                 f"QuantizedTensor.to: expected a device, got {device!r}; "

@@ -244,11 +244,21 @@ class _Hooks:
 
 @contextlib.contextmanager
 def compress_saved_tensors() -> Iterator[None]:
-    """Stores the large activations that forward saves inside this context as HiF8.
+    """Stores the large activations that forward saves for backward as HiF8, inside a `with` block.
 
-    Forward's results do not change. Gradients take on the rounding error of what is saved by
-    multiplies, powers, activations, norms and linear layers, and of attention's values and output.
-    It reaches into graphs that inductor compiles, if they are called inside the context.
+    Forward's results do not change, and gradients take on the rounding error. The model need not be
+    converted. A model that Inductor has compiled is compressed too, if it is called inside the
+    block. It warns if it could compress nothing. docs/memory.md#compressing-saved-tensors says
+    which tensors are taken.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.SiLU())
+        >>> x = torch.randn(128, 64)
+        >>> with lowp_ops.compress_saved_tensors():
+        ...     y = model(x)
+        >>> y.sum().backward()
+        >>> torch.equal(y, model(x))
+        True
     """
     running = _RunningOp()
     hooks = _Hooks(running)

@@ -232,10 +232,30 @@ def apply_convolution(
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strategy: LinearStrategy | None = None
 ) -> Tensor:
-    """`torch.nn.functional.linear` with all three of its products in HiF8.
+    """Computes `torch.nn.functional.linear`, and both its gradients, from HiF8 operands.
 
-    The output has x's type, or under autocast the autocast type, and each gradient has its
-    tensor's type. The bias gradient comes from the unquantized output gradient.
+    The input, the weight and the output's gradient are each quantized as they come, with no cast
+    first. The gradient of the bias comes from the output's gradient before it is quantized.
+
+    Args:
+        x: A float tensor [..., in_features]. It may not be sparse or nested.
+        weight: A float matrix [out_features, in_features].
+        bias: A float tensor [out_features].
+        strategy: A `LinearStrategy`. The default is that of the `"tensorwise"` recipe.
+
+    Returns:
+        A tensor [..., out_features] with the type of `x`, or under autocast with autocast's type.
+        Each gradient has the type of its own tensor.
+
+    Raises:
+        RuntimeError: In a backward pass with `create_graph=True`. There is no second derivative.
+
+    Example:
+        >>> weight = torch.randn(32, 64, requires_grad=True)
+        >>> y = lowp_ops.linear(torch.randn(8, 64), weight)
+        >>> y.sum().backward()
+        >>> y.shape, weight.grad.shape
+        (torch.Size([8, 32]), torch.Size([32, 64]))
     """
     strategy = DEFAULT_STRATEGY if strategy is None else strategy_or_default("linear", strategy)
     return apply_linear(x, weight, bias, strategy)
@@ -250,10 +270,32 @@ def grouped_linear(
     group_list_type: int = ENDS,
     strategy: LinearStrategy | None = None,
 ) -> Tensor:
-    """`linear` with a weight [E, N, K] and a bias [E, N], for rows x [M, K] sorted by group.
+    """Computes `linear` with one weight for each group of rows, as in a mixture of experts.
 
-    `group_list` holds each group's end (`group_list_type` 0) or its count (1). Rows past the total
-    are padding: they are zero in the result and in x's gradient, and what they hold never matters.
+    Each group's weight has its own scales, while `x` is scaled as one matrix. An empty group's
+    weight gets a gradient of zero. Rows after the last group are padding: they are zero in the
+    result and in the gradient of `x`, and what they hold never matters, even if it is NaN.
+
+    Args:
+        x: A float matrix [M, in_features], with its rows sorted by group.
+        weight: A float stack [E, out_features, in_features].
+        group_list: An int64 or int32 tensor [E], on the same device.
+        bias: A float tensor [E, out_features].
+        group_list_type: 0 if `group_list` holds where each group ends, or 1 if it holds how many
+            rows each has.
+        strategy: A `LinearStrategy`. The default is that of the `"tensorwise"` recipe.
+
+    Returns:
+        A matrix [M, out_features], with the type that `linear` would give.
+
+    Raises:
+        TypeError: If the strategy overrides `matmul`, but not `grouped_matmul`.
+
+    Example:
+        >>> x, weight = torch.randn(8, 64), torch.randn(3, 32, 64)
+        >>> y = lowp_ops.grouped_linear(x, weight, torch.tensor([5, 5, 7]))
+        >>> y.shape, y[7].any()  # the last row is padding
+        (torch.Size([8, 32]), tensor(False))
     """
     if strategy is None:
         strategy = DEFAULT_STRATEGY

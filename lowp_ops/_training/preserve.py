@@ -24,13 +24,31 @@ def _named_tensor(module: nn.Module, name: object) -> Tensor | None:
 def preserve_fp32_parameters(
     module: nn.Module, transform: Callable[[Tensor], Tensor], names: Iterable[str]
 ) -> Callable[[Tensor], Tensor]:
-    """Wraps the function given to `Module._apply`, for one call of it.
+    """Keeps some of a module's tensors in float32 when the module is cast, as by `.half()`.
 
-    The named parameters and buffers, and their gradients, follow a device move but keep their type
-    and bits through a cast. One that `to_empty` takes off the meta device starts as zeros.
+    Call it in an override of `Module._apply`. The named tensors, and their gradients, then follow a
+    move to another device, but keep their type and bits. One that `to_empty` takes off the meta
+    device starts as zeros.
 
-        def _apply(self, fn, recurse=True):
-            return super()._apply(preserve_fp32_parameters(self, fn, ["scale"]), recurse)
+    Args:
+        module: The module that holds the tensors.
+        transform: The function that `_apply` was given.
+        names: The names of the parameters and buffers to protect.
+
+    Returns:
+        The function to hand to `super()._apply` in its place, for this one call.
+
+    Raises:
+        ValueError: If the module has no parameter or buffer of such a name.
+
+    Example:
+        >>> class Scaled(torch.nn.Linear):
+        ...     def _apply(self, fn, recurse=True):
+        ...         fn = lowp_ops.preserve_fp32_parameters(self, fn, ["bias"])
+        ...         return super()._apply(fn, recurse)
+        >>> layer = Scaled(4, 4).half()
+        >>> layer.weight.dtype, layer.bias.dtype
+        (torch.float16, torch.float32)
     """
     named = [_named_tensor(module, name) for name in ([names] if isinstance(names, str) else names)]
     protected = [tensor for tensor in named if tensor is not None]

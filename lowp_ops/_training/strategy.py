@@ -18,10 +18,29 @@ _ROLES = "input", "weight", "grad_output"
 
 
 class LinearStrategy(abc.ABC):
-    """Four hooks for trying a recipe or format of your own.
+    """The abstract base of strategies, for trying a recipe or a format of your own.
 
-    A quantize hook gets a matrix and must return at least the forms asked for. With
-    `keep_weight=False`, `quantize_weight` runs again in backward.
+    A subclass defines three hooks that quantize, and `matmul`. To change only some of them,
+    subclass `HiFloat8LinearStrategy` instead. Hooks run with autocast off. See docs/strategies.md.
+
+    Attributes:
+        keep_weight: As in `HiFloat8LinearStrategy`. The default is `None`.
+        precision: As in `HiFloat8LinearStrategy`. The default is `"exact"`.
+
+    Example:
+        >>> class Int8(lowp_ops.LinearStrategy):
+        ...     def quantize_input(self, tensor, *, rowwise, colwise):
+        ...         return lowp_ops.quantize_weight(tensor, axis=None, qtype="int8")  # both forms
+        ...
+        ...     quantize_weight = quantize_grad_output = quantize_input
+        ...
+        ...     def matmul(self, left, right, *, layout, output_dtype):
+        ...         a, b = left.dequantize(output_dtype), right.dequantize(output_dtype)
+        ...         return (a.T if layout[0] == "T" else a) @ (b.T if layout[1] == "T" else b)
+        >>> layer = lowp_ops.nn.HiFloat8Linear(64, 32, strategy=Int8())
+        >>> layer(torch.randn(8, 64)).sum().backward()
+        >>> layer.weight.grad.shape
+        torch.Size([32, 64])
     """
 
     keep_weight: bool | None = None
@@ -29,17 +48,44 @@ class LinearStrategy(abc.ABC):
 
     @abc.abstractmethod
     def quantize_input(self, tensor: Tensor, *, rowwise: bool, colwise: bool) -> QuantizedTensor:
-        """Quantizes the layer's input, flattened to a matrix."""
+        """Quantizes the layer's input.
+
+        Args:
+            tensor: The input, flattened to a matrix. In a grouped layer, padding rows are zero.
+            rowwise: Whether the row form is needed.
+            colwise: Whether the column form is needed.
+
+        Returns:
+            A `QuantizedTensor` with at least those forms.
+        """
 
     @abc.abstractmethod
     def quantize_weight(self, tensor: Tensor, *, rowwise: bool, colwise: bool) -> QuantizedTensor:
-        """Quantizes the weight as it is stored: a matrix, or a grouped layer's stack of them."""
+        """Quantizes the layer's weight. With `keep_weight=False`, it runs again in backward.
+
+        Args:
+            tensor: The weight as it is stored: a matrix, or a grouped layer's whole stack.
+            rowwise: Whether the row form is needed.
+            colwise: Whether the column form is needed.
+
+        Returns:
+            A `QuantizedTensor` with at least those forms.
+        """
 
     @abc.abstractmethod
     def quantize_grad_output(
         self, tensor: Tensor, *, rowwise: bool, colwise: bool
     ) -> QuantizedTensor:
-        """Quantizes the output's gradient, once for both products of backward."""
+        """Quantizes the gradient of the layer's output, once for both products of backward.
+
+        Args:
+            tensor: The gradient, as a matrix. In a grouped layer, padding rows are zero.
+            rowwise: Whether the row form is needed.
+            colwise: Whether the column form is needed.
+
+        Returns:
+            A `QuantizedTensor` with at least those forms.
+        """
 
     @abc.abstractmethod
     def matmul(
@@ -50,7 +96,17 @@ class LinearStrategy(abc.ABC):
         layout: str,
         output_dtype: torch.dtype,
     ) -> Tensor:
-        """Multiplies two results of the other hooks."""
+        """Multiplies two results of the other hooks. The layer adds its bias afterwards.
+
+        Args:
+            left: The left operand.
+            right: The right operand.
+            layout: `"NT"`, `"NN"` or `"TN"`. A T transposes that operand.
+            output_dtype: The float type of the result.
+
+        Returns:
+            The product, as a float matrix.
+        """
 
     def grouped_matmul(
         self,
@@ -62,17 +118,48 @@ class LinearStrategy(abc.ABC):
         layout: str,
         output_dtype: torch.dtype,
     ) -> Tensor:
-        """The products of `grouped_linear`, which needs this overridden whenever `matmul` is."""
+        """Takes the place of `matmul` in a grouped layer.
+
+        If you override `matmul` and not this, `grouped_linear` raises a `TypeError`, and `convert`
+        skips grouped layers.
+
+        Args:
+            left: The left operand.
+            right: The right operand.
+            group_list: Where each group of rows ends, or how many rows it has.
+            group_list_type: 0 for ends, or 1 for counts.
+            layout: `"NT"`, `"NN"` or `"TN"`.
+            output_dtype: The float type of the result.
+
+        Returns:
+            The products, shaped as by `torch.ops.lowp.hifloat8_grouped_matmul`.
+        """
         groups = Groups(group_list, group_list_type)
         return stock_product(self, left, right, groups, layout, output_dtype, None)
 
 
 class HiFloat8LinearStrategy(LinearStrategy):
-    """Three independent quantizers. By default they scale whole tensors to 15, 15 and 224.
+    """The built-in strategy, which has a quantizer for each of a layer's three operands.
 
-    `keep_weight=False` saves the parameter instead of its 8-bit copy and quantizes it again in
-    backward. None keeps the copy, unless FSDP2 shards the layer. With `precision="fp8"` the
-    products move their operands' values to e4m3, for a GPU's FP8 tensor cores.
+    With no arguments it is the strategy of the `"tensorwise"` recipe. It implements every hook of
+    `LinearStrategy`, and a subclass may override any of them. The arguments are also attributes.
+
+    Args:
+        input_quantizer: A `HiFloat8Quantizer` for the input. The default has one scale, and a
+            target of 15.
+        weight_quantizer: One for the weight, with the same default.
+        grad_output_quantizer: One for the output's gradient. The default has a target of 224.
+        keep_weight: `True` saves the weight's codes for backward. `False` saves memory, and
+            quantizes the weight again there. `None` means `True`, except under FSDP2.
+        precision: `"exact"`, or `"fp8"` to multiply on a GPU's FP8 tensor cores. For that, all
+            three quantizers must have scales.
+
+    Example:
+        >>> hybrid = lowp_ops.HiFloat8Quantizer(224.0, rounding="hybrid")
+        >>> strategy = lowp_ops.HiFloat8LinearStrategy(grad_output_quantizer=hybrid)
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> lowp_ops.convert(model, lambda name, module: strategy).converted
+        ['0']
     """
 
     def __init__(

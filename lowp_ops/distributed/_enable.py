@@ -22,11 +22,27 @@ _OWNER = "enable_8bit_all_gather"
 
 
 def enable_8bit_all_gather(model: nn.Module, *, filter: Filter | None = None) -> ConversionReport:
-    """Has FSDP2 gather the weights of "tensorwise" layers as HiF8 codes, with unchanged results.
+    """Has FSDP2 gather weights as HiF8 codes, with the same results from fewer bytes.
 
-    Call it after `convert` and before `fully_shard`. `filter(name, module) -> bool` narrows the
-    choice, and the report gives the reason for each layer left out. Calling it again replaces the
-    choice. On an error the model is left as it was.
+    Call it after `convert`, and before `fully_shard` and the optimizer, since it replaces the
+    chosen parameters. Calling it again replaces the choice. After an error the model is as it was.
+    See docs/distributed.md.
+
+    Args:
+        model: A converted model. Only weights that are scaled as in `"tensorwise"` are taken.
+        filter: A function `filter(name, module)` that returns whether to take a layer.
+
+    Returns:
+        A `ConversionReport`. The layers that it skipped are gathered as floats.
+
+    Raises:
+        ValueError: If a layer is sharded already.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = lowp_ops.convert(model)
+        >>> lowp_ops.distributed.enable_8bit_all_gather(model).converted  # then call fully_shard
+        ['0']
     """
     _check_arguments(model, filter)
     users = users_of_parameters(model)

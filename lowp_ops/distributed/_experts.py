@@ -27,12 +27,33 @@ _OWNER = "enable_expert_parallel"
 
 
 def enable_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> ConversionReport:
-    """Leaves each rank of a 1-D mesh with its share of every converted experts module.
+    """Leaves each rank with an equal share of the experts of every converted layer.
 
-    Tokens and their gradients then travel to their experts as codes. The experts' parameters
-    become DTensors, whose gradients are those of the mean of the ranks' losses. Call it on all
-    ranks, after `convert` and before `fully_shard` and the optimizer. The report names any experts
-    that stay whole. On an error the model is left as it was.
+    Tokens and their gradients then travel to their experts as codes. The experts' parameters become
+    DTensors, whose gradients are those of the mean of the ranks' losses. Call it on all ranks,
+    after `convert` and before `fully_shard` and the optimizer. See
+    docs/distributed.md#expert-parallelism.
+
+    Args:
+        model: A converted model, with the same weights on every rank or on the meta device.
+        mesh: A 1-D `DeviceMesh`, whose size divides the number of experts.
+
+    Returns:
+        A `ConversionReport`. The experts that it skipped stay whole on every rank.
+
+    Raises:
+        ValueError: If the model has no converted experts, or some cannot be spread. Nothing changes
+            then.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> # One rank, so that this runs without torchrun.
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        >>> model = torch.nn.ModuleDict({"experts": lowp_ops.nn.HiFloat8GroupedLinear(4, 64, 32)})
+        >>> lowp_ops.distributed.enable_expert_parallel(model, mesh).converted
+        ['experts']
+        >>> dist.destroy_process_group()
     """
     check_model(_OWNER, model)
     _check_mesh(mesh)

@@ -14,9 +14,26 @@ from lowp_ops.nn._spread import spread_of
 
 
 class HiFloat8GroupedLinear(nn.Module):
-    """`num_groups` linear layers in one weight [num_groups, out_features, in_features].
+    """Several linear layers in one weight, which compute through `grouped_linear`.
 
-    Call it as `(x, group_list, group_list_type=0)`, with the rows of x sorted by group.
+    Args:
+        num_groups: How many layers, or experts, it holds.
+        in_features: The size of each input.
+        out_features: The size of each output.
+        bias: Whether each group has a bias.
+        device: Where to make the parameters.
+        dtype: Their float type.
+        strategy: A `LinearStrategy`. The default is that of the `"tensorwise"` recipe.
+
+    Attributes:
+        weight: The float parameter [num_groups, out_features, in_features]. Each group starts as
+            the weight of a `torch.nn.Linear` would.
+        bias: The float parameter [num_groups, out_features], or `None`.
+
+    Example:
+        >>> experts = lowp_ops.nn.HiFloat8GroupedLinear(3, 64, 32)
+        >>> experts(torch.randn(8, 64), torch.tensor([5, 0, 3]), group_list_type=1).shape
+        torch.Size([8, 32])
     """
 
     bias: nn.Parameter | None
@@ -56,6 +73,16 @@ class HiFloat8GroupedLinear(nn.Module):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, x: Tensor, group_list: Tensor, group_list_type: int = 0) -> Tensor:
+        """Multiplies each group of rows by its own weight. Call the module itself, as usual.
+
+        Args:
+            x: A float matrix [M, in_features], with its rows sorted by group.
+            group_list: An int64 or int32 tensor [num_groups].
+            group_list_type: 0 if that holds where each group ends, or 1 if it holds their counts.
+
+        Returns:
+            A matrix [M, out_features]. Rows after the last group are zero.
+        """
         note_call(self)
         if (spread := spread_of(self)) is not None:
             groups = Groups(group_list, group_list_type)

@@ -15,7 +15,28 @@ def describe_strategy(strategy: LinearStrategy) -> str:
 
 
 class HiFloat8Linear(torch.nn.Linear):
-    """`nn.Linear` with its three products in HiF8. Parameters and `state_dict` are unchanged."""
+    """A `torch.nn.Linear` that computes through `linear`.
+
+    It is a subclass with the same parameters and `state_dict`. To switch the layers of a model that
+    exists already, use `convert`.
+
+    Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        bias: Whether it has a bias.
+        device: Where to make the parameters.
+        dtype: Their float type.
+        strategy: A `LinearStrategy`. The default is that of the `"tensorwise"` recipe.
+
+    Attributes:
+        weight: The float parameter [out_features, in_features].
+        bias: The float parameter [out_features], or `None`.
+
+    Example:
+        >>> layer = lowp_ops.nn.HiFloat8Linear(64, 32)
+        >>> layer(torch.randn(2, 8, 64)).shape
+        torch.Size([2, 8, 32])
+    """
 
     def __init__(
         self,

@@ -66,11 +66,38 @@ def _factors(group: Group, steps: Tensor) -> Tensor:
 
 
 class HiFloat8AdamW(torch.optim.Optimizer):
-    """`torch.optim.AdamW` with both moments in HiFloat8, and one fused pass for each parameter.
+    """`torch.optim.AdamW` with both moments in HiF8, in about 2 bytes a parameter instead of 8.
 
     Moments and bfloat16 parameters are rounded stochastically, so small updates are not lost.
-    Parameters of fewer than 4,096 elements keep float32 moments. `foreach`, `fused` and
-    `capturable` change nothing, and `amsgrad` and `differentiable` must be False.
+    Parameters of fewer than 4,096 elements keep float32 moments. See docs/optimizer.md.
+
+    Args:
+        params: Float parameters with dense gradients, or dicts that define groups of them.
+        lr: The learning rate, as a number or a one-element tensor.
+        betas: How much of the gradient's running mean, and of its square's, each step keeps.
+        eps: What is added to the denominator.
+        weight_decay: The decoupled weight decay.
+        amsgrad: It must be `False`, since a running maximum would collect the rounding noise.
+        maximize: Whether to raise the objective, instead of lowering it.
+        foreach: It changes nothing. The step is always one pass over each parameter.
+        capturable: It changes nothing. The step never waits for the device.
+        differentiable: It must be `False`, since codes have no gradient.
+        fused: It changes nothing.
+
+    Attributes:
+        param_groups: The groups and their settings, as in any torch optimizer.
+        defaults: The settings that a new group starts from.
+        state: Each parameter's moments, their scales, and its count of steps.
+
+    Example:
+        >>> model = torch.nn.Linear(256, 64)
+        >>> optimizer = lowp_ops.optim.HiFloat8AdamW([model.weight], lr=1e-4)
+        >>> optimizer.add_param_group({"params": [model.bias], "weight_decay": 0.0})
+        >>> model(torch.randn(8, 256)).square().mean().backward()
+        >>> optimizer.step()
+        >>> optimizer.state[model.weight]["exp_avg"].dtype
+        torch.uint8
+        >>> optimizer.load_state_dict(optimizer.state_dict())
     """
 
     def __init__(
@@ -105,6 +132,11 @@ class HiFloat8AdamW(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds parameters with settings of their own.
+
+        Args:
+            param_group: A dict with `"params"`, and any settings that differ from the defaults.
+        """
         if isinstance(param_group, dict):
             _check_settings(self.defaults | param_group)
         super().add_param_group(param_group)
@@ -114,6 +146,14 @@ class HiFloat8AdamW(torch.optim.Optimizer):
         return ((place, group, param) for place, (group, param) in enumerate(params))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient.
+
+        Args:
+            closure: A function that computes the loss and its gradients, which is called first.
+
+        Returns:
+            What `closure` returned, or `None`.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -156,6 +196,7 @@ class HiFloat8AdamW(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(params)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the state and the settings, from which a run resumes bit for bit."""
         own = self.state
         saved = {param: _state.saved(param, state) for param, state in own.items() if state}
         self.state = defaultdict(dict, saved)
@@ -165,7 +206,15 @@ class HiFloat8AdamW(torch.optim.Optimizer):
             self.state = own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes this optimizer's state, or that of `torch.optim.AdamW`."""
+        """Restores the state and the settings.
+
+        Args:
+            state_dict: That of this optimizer, or of a `torch.optim.AdamW`, whose moments are then
+                rounded to nearest.
+
+        Raises:
+            ValueError: If it does not fit the parameters. Nothing changes then.
+        """
         states: dict[Tensor, _state.State] = {}
 
         # torch would cast every tensor to its parameter's type, so it gets the groups alone.

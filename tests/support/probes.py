@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import os
 import subprocess
 import sys
@@ -67,3 +68,13 @@ def run(*command, cwd=None, check=True, **variables):
 
 def run_python(code, **options):
     return run(sys.executable, "-c", code, **options)
+
+
+def for_installed_transformers(example):
+    """The manual passes `cache=`, and says that older releases call it `past_key_values=`."""
+    if "cache=cache" not in example:
+        return example
+    from transformers import LlamaModel
+
+    is_new = "cache" in inspect.signature(LlamaModel.forward).parameters
+    return example if is_new else example.replace("cache=cache", "past_key_values=cache")

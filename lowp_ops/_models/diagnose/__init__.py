@@ -104,11 +104,31 @@ def _default_loss(output: Any, notes: list[str]) -> Any:
 def diagnose(
     model: nn.Module, batch: Any, loss_fn: Callable[[Any], Tensor] | None = None
 ) -> Diagnosis:
-    """Runs one forward and backward pass, and measures the rounding of each layer's operands.
+    """Measures what rounding does to each layer's input, weight and gradient, on one batch.
 
-    `batch` is a tensor, or a tuple or dict of the model's inputs. The loss is `loss_fn(output)`, or
-    else the model's own. No parameter, gradient, buffer or scaling state changes. The result prints
-    as a table, worst first, and has `rows` and `plot()`.
+    It runs one forward and one backward pass, eagerly, in the model's present mode and under any
+    autocast around it. No parameter, gradient, buffer, scaling state or torch generator changes.
+
+    Args:
+        model: A converted layer is measured with its own strategy, even if it does not require
+            grad. Of a frozen layer, only the input is measured. A model with no converted layer is
+            measured as `"tensorwise"` would convert it, and is left as it was.
+        batch: A tensor, or a tuple or dict of the model's inputs.
+        loss_fn: A function from the model's output to the loss. Under `GradScaler`, apply the loss
+            scale in it. The default is the output's `loss`, or the output if it is a scalar.
+            Failing both, the output's mean square stands in, with a warning.
+
+    Returns:
+        A `Diagnosis`.
+
+    Raises:
+        ValueError: If DDP wraps the model, or it is sharded or on the meta device.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> diagnosis = lowp_ops.diagnose(model, torch.randn(8, 64), torch.std)
+        >>> sorted(row.tensor for row in diagnosis.rows)
+        ['gradient', 'input', 'weight']
     """
     _check(model, loss_fn)
     inputs = arguments_of("diagnose", batch)

@@ -15,7 +15,28 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One operand of one layer. The shares are of its nonzero elements."""
+    """What `diagnose` measured for one operand of one layer.
+
+    It pools all the calls of that layer, and under `"rowwise"` both forms of the operand.
+
+    Attributes:
+        layer: The layer's name. A layer with several weights, such as experts, has rows for each.
+        tensor: `"input"`, `"weight"` or `"gradient"`.
+        snr_db: The tensor's power over that of its rounding error, in decibels. Three mantissa bits
+            give about 31, and each bit less costs 6. It is -Inf after an overflow, and NaN if the
+            tensor was not finite.
+        flushed: The share of the nonzero elements that became zero.
+        saturated: The share of them that were too large, and so were clipped or became Inf. In HiF8
+            that is from 40960 on, after scaling.
+        histogram: A dict that counts the nonzero elements by `floor(log2(abs(x) / scale))`.
+        qtype: The name of the format that is multiplied.
+
+    Example:
+        >>> layer = torch.nn.Linear(2, 2)
+        >>> rows = lowp_ops.diagnose(layer, torch.tensor([[1.0, 1e-12]]), torch.sum).rows
+        >>> [row.flushed for row in rows if row.tensor == "input"]
+        [0.5]
+    """
 
     layer: str
     tensor: str  # "input", "weight" or "gradient"
@@ -39,7 +60,18 @@ def worst_first(rows: list[Row]) -> list[Row]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """The rows, worst first, and notes on what they do not cover. It prints as a table."""
+    """What `diagnose` found. It prints as a table.
+
+    Attributes:
+        rows: A `Row` for each operand of each layer, with the noisiest first.
+        notes: Sentences on what the rows do not cover, such as layers that did not run.
+
+    Example:
+        >>> diagnosis = lowp_ops.diagnose(torch.nn.Linear(64, 32), torch.randn(8, 64), torch.std)
+        >>> diagnosis.notes
+        ['The model is not converted; this is what "tensorwise" would do.']
+        >>> figure = diagnosis.plot("magnitudes.png")
+    """
 
     rows: list[Row]
     notes: list[str]
@@ -55,7 +87,17 @@ class Diagnosis:
         return "\n".join([*lines, *self.notes])
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, worst: int = 20) -> "Figure":
-        """Draws the `worst` rows' magnitudes over HiF8's precision bands, to `path` if given."""
+        """Draws the histograms of the noisiest rows. It needs the `plot` extra.
+
+        Behind them it shows how many mantissa bits HiF8 has, unless a row has another format.
+
+        Args:
+            path: A file to save the figure to.
+            worst: How many rows to draw.
+
+        Returns:
+            The matplotlib figure.
+        """
         if not isinstance(worst, int) or worst < 1:
             raise ValueError(f"plot: worst must be an integer of 1 or more, got {worst!r}")
         if importlib.util.find_spec("matplotlib") is None:

@@ -49,12 +49,36 @@ class Custom(LayerKind):
 def register_layer(
     cls: type[nn.Module], *, weights: Mapping[str, str]
 ) -> Callable[[_Forward], _Forward]:
-    """Teaches `convert`, `freeze`, `calibrate`, `diagnose` and the files a class of your own.
+    """Teaches the package a module class that multiplies by its own parameters.
 
-    `weights` maps each parameter that the layer multiplies by to "out_in" or "in_out". It is a
-    matrix, or a stack with one for each expert. Decorate a function `(layer, project, ...)` that
-    does the work of `forward`, and gets each product from `project(name, x, bias=None,
-    group_list=None, group_list_type=0)`. The groups are as in `grouped_linear`.
+    The class then works with `convert`, `freeze`, `calibrate`, `diagnose`, `save` and `load`.
+    Register it before you load a file or a pickle that holds it.
+
+    Args:
+        cls: A subclass of `torch.nn.Module`.
+        weights: Maps the name of each parameter that it multiplies by to `"out_in"` or `"in_out"`,
+            the order of that parameter's last two sizes. Either all are matrices, or all are stacks
+            with one matrix for each expert.
+
+    Returns:
+        A decorator for a function that does the work of `forward`. That function gets the layer,
+        then `project`, and then the arguments of `forward`. For each product it calls
+        `project(name, x, bias=None, group_list=None, group_list_type=0)`, which multiplies `x` by
+        the named weight. A stack needs a group list, as in `grouped_linear`.
+
+    Example:
+        >>> class Projection(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.matrix = torch.nn.Parameter(torch.randn(64, 16))
+        ...
+        ...     def forward(self, x):
+        ...         return x @ self.matrix
+        >>> @lowp_ops.register_layer(Projection, weights={"matrix": "in_out"})
+        ... def projection(layer, project, x):
+        ...     return project("matrix", x)
+        >>> lowp_ops.convert(torch.nn.Sequential(Projection())).converted
+        ['0']
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)) or cls is nn.Module:
         raise TypeError(f"register_layer: cls must be a subclass of torch.nn.Module, got {cls!r}")

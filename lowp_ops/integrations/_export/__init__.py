@@ -87,10 +87,28 @@ def _export(model: Any, folder: Path, format: str) -> None:
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], *, format: str) -> None:
-    """Writes a frozen transformers model to a new folder, for a server that lacks lowp_ops.
+    """Writes a frozen transformers model to a folder that a server reads without this package.
 
-    `format` is "compressed-tensors", for int8, e4m3 and MXFP8, or "vllm-ascend", for HiF8. What
-    it cannot express raises a ValueError that says why. The folder appears whole or not at all.
+    Nothing is rounded a second time. The tokenizer is not written. See docs/serving.md.
+
+    Args:
+        model: A frozen transformers model with no adapters.
+        folder: It must be empty or not exist. It appears whole or not at all.
+        format: `"compressed-tensors"` for int8, e4m3 and MXFP8, or `"vllm-ascend"` for HiF8.
+
+    Raises:
+        ValueError: If the format cannot express a layer. The message names it, and says why.
+        TypeError: If the model is not from transformers.
+
+    Example:
+        >>> import os, transformers
+        >>> sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+        >>> config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+        >>> model = transformers.LlamaForCausalLM(config)
+        >>> report = lowp_ops.freeze(model, qtype="int8")
+        >>> lowp_ops.export(model, "served", format="compressed-tensors")
+        >>> sorted(os.listdir("served"))
+        ['config.json', 'generation_config.json', 'model.safetensors']
     """
     check_model("export", model)
     Checks("export").choice("format", format, tuple(SERVED))

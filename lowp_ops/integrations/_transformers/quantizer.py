@@ -31,9 +31,40 @@ def _patterns(name: str, patterns: Iterable[str]) -> list[str]:
 
 @register_quantization_config(description.FORMAT)
 class HiFloat8Config(QuantizationConfigMixin):
-    """Has `from_pretrained` freeze each weight as it is read, as `lowp_ops.freeze` would.
+    """Has `from_pretrained` freeze each weight as it is read, as `freeze` would.
 
-    `include` and `exclude` take name patterns, of layers to freeze after all and to leave alone.
+    Pass it as `quantization_config`. The arguments are also attributes. See
+    docs/transformers.md#frozen-models.
+
+    Args:
+        activations: `"row"` gives each token of a layer's input a scale, `"tensor"` gives each call
+            one, and `None` leaves the input in floats.
+        group_size: Gives a weight a scale for each run of this many inputs, in place of one for
+            each output channel.
+        include: Patterns that name layers to freeze although they are skipped by default.
+        exclude: Patterns that name layers to leave in floats.
+        qtype: The format of both weights and inputs, as a `QType` or its name.
+        precision: `"exact"`, or `"fp8"` to multiply HiF8's values on a GPU's FP8 tensor cores.
+
+    Attributes:
+        quant_method: `"lowp_hifloat8"`, by which transformers knows such a checkpoint.
+        version: The version of the file format that the checkpoint needs.
+        frozen: A record of which weights are frozen and how, or `None` before any are.
+
+    Raises:
+        ValueError: For `activations="static"`, which needs calibration. Load the float model, and
+            call `freeze` instead.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from lowp_ops.integrations.transformers import HiFloat8Config
+        >>> sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+        >>> LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("float")
+        >>> config = HiFloat8Config(exclude=["down_proj"])
+        >>> model = LlamaForCausalLM.from_pretrained("float", quantization_config=config)
+        >>> mlp = model.model.layers[0].mlp
+        >>> hasattr(mlp.up_proj, "frozen_weight"), hasattr(mlp.down_proj, "frozen_weight")
+        (True, False)
     """
 
     # An instance holds only other values, so that older releases can read a plain config.

@@ -28,11 +28,22 @@ _FORMAT_VERSION = 1
 
 
 class DelayedScalingCallback(TrainerCallback, ExportableState):
-    """Has `Trainer` update delayed scales after each optimizer step, and save and resume them.
+    """Has transformers' `Trainer` look after delayed scaling.
 
-    The state goes into `trainer_state.json`, the one part of a checkpoint that a callback is handed
-    on resuming, wherever the folder has moved to. That is rank 0's, so the ranks of `group`, by
-    default all of Trainer's, pool their maxima and keep the same state.
+    It calls `update_scales` after each optimizer step, and saves and restores the scaling state
+    with each checkpoint. See docs/transformers.md#trainer.
+
+    Args:
+        group: The process group whose ranks pool their largest magnitudes, and so keep the same
+            scales. The default is all of `Trainer`'s ranks, since only rank 0's state is saved.
+
+    Example:
+        >>> import transformers
+        >>> from lowp_ops.integrations.transformers import DelayedScalingCallback
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> report = lowp_ops.convert(model, "delayed")
+        >>> arguments = transformers.TrainingArguments("output", use_cpu=True)
+        >>> trainer = transformers.Trainer(model, arguments, callbacks=[DelayedScalingCallback()])
     """
 
     _model: nn.Module | None = None
@@ -75,6 +86,8 @@ class DelayedScalingCallback(TrainerCallback, ExportableState):
         update_scales(kwargs["model"], group=group)
 
     def state(self) -> dict[str, Any]:
+        # This goes into trainer_state.json, the one part of a checkpoint that a callback is handed
+        # on resuming, wherever the folder has moved to.
         attributes = {} if self._group is None else {"_needs_group": True}
         stored: dict[str, Any] = {"args": {}, "attributes": attributes}
         if self._model is not None and (tensors := scaling_state_dict(self._model)):

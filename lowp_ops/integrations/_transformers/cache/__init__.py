@@ -37,9 +37,30 @@ def _with_gradient(floats: Tensor, new: Tensor) -> Tensor:
 
 
 class HiFloat8Cache(DynamicCache):
-    """A cache for `past_key_values=` that stores keys and values as codes of `qtype`.
+    """A transformers KV cache in 8 bits, which takes about half the memory of bfloat16.
 
-    Each token of each head has a scale. `reserve` is how many tokens to make room for at the start.
+    It is a `DynamicCache`. Pass it as `cache`, which older releases of transformers call
+    `past_key_values`. Each token of each attention head has a scale. See docs/cache.md.
+
+    Args:
+        config: The model's config.
+        qtype: The format of the keys and values, as a `QType` or its name.
+        reserve: How many tokens to make room for at the start, so that the codes need not move as
+            the cache grows. Layers with a sliding window ignore it.
+
+    Attributes:
+        nbytes: All the memory that it holds: codes, scales, room to grow and any recurrent state.
+
+    Example:
+        >>> import transformers
+        >>> from lowp_ops.integrations.transformers import HiFloat8Cache
+        >>> sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+        >>> config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+        >>> model, cache = transformers.LlamaForCausalLM(config), HiFloat8Cache(config)
+        >>> output = model(torch.tensor([[5, 9, 3]]), cache=cache)
+        >>> cache.get_seq_length()
+        3
+        >>> cache.reset()
     """
 
     def __init__(
@@ -64,7 +85,18 @@ class HiFloat8Cache(DynamicCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """Appends the new tokens, and returns all that attention is to see, rounded."""
+        """Appends new tokens to one layer. The model calls this.
+
+        Args:
+            key_states: The new keys, as floats [batch, heads, tokens, width].
+            value_states: The new values.
+            layer_idx: The index of the layer.
+            *args: They are passed on to `DynamicCache.update`.
+            **kwargs: So are these.
+
+        Returns:
+            All the keys and values that attention is to see, rounded.
+        """
         new = key_states, value_states
         keys, values = self._append(new, torch.compiler.is_compiling(), layer_idx, args, kwargs)
         if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
