@@ -11,6 +11,7 @@ import huggingface_hub
 import torch
 import transformers
 
+from lowp_ops._cli.pretrained import refusal
 from lowp_ops.integrations._transformers.source import Source, shard_names
 
 _WEIGHTS = [
@@ -52,17 +53,21 @@ def _take_fp8_block(config: Any) -> list[int] | None:
             if (method := record.get("quant_method")) != "fp8":
                 raise ValueError(f"it is quantized already, by {method}; pass the float model")
             block = record.get("weight_block_size")
-    return block
+    match block:
+        case None | [int(), int()] if min(block or [1]) > 0:
+            return block
+    raise ValueError(f"its config.json has {block!r} as its weight_block_size, not two sizes")
 
 
 def _empty_model(config: Any) -> Any:
     cls = getattr(transformers, (config.architectures or [""])[0], None)
-    with torch.device("meta"):
-        if cls is None:
-            model = transformers.AutoModelForCausalLM.from_config(config)
-        else:
-            model = cls(config)
-    return model.to(config.dtype or torch.float32)
+    build: Any = cls or transformers.AutoModelForCausalLM.from_config
+    try:
+        with torch.device("meta"):
+            model = build(config)
+        return model.to(config.dtype or torch.float32)
+    except Exception as error:  # a wrong value in the config can raise any type
+        raise ValueError(refusal("config.json", error)) from error
 
 
 class Checkpoint:
@@ -73,11 +78,11 @@ class Checkpoint:
         try:
             block = _take_fp8_block(config)
             self.model = _empty_model(config)
-            self._folder = _downloaded(name)
-            self.source = Source(self._folder, self.model, block)
+            self.folder = _downloaded(name)
+            self.source = Source(self.folder, self.model, block)
         except ValueError as error:
             raise ValueError(f"cannot use {name}: {error}") from error
-        self.contents = json.loads((self._folder / "config.json").read_bytes())
+        self.contents = json.loads((self.folder / "config.json").read_bytes())
 
     def load(self, dtype: torch.dtype) -> Any:
         """The whole model, on the CPU."""
@@ -92,8 +97,8 @@ class Checkpoint:
     def copy_the_rest(self, folder: Path) -> None:
         """The tokenizer, the licence and the like."""
         left_out = [*_WEIGHTS, "*.index.json", "config.json", "hf_quant_config.json", ".*"]
-        for path in (*self._folder.iterdir(), *self._folder.glob(f"{_TEMPLATES}/*")):
+        for path in (*self.folder.iterdir(), *self.folder.glob(f"{_TEMPLATES}/*")):
             if path.is_file() and not any(fnmatch.fnmatch(path.name, each) for each in left_out):
-                target = folder / path.relative_to(self._folder)
+                target = folder / path.relative_to(self.folder)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)

@@ -52,7 +52,8 @@ class Comparison(NamedTuple):
         blocks = {row.format: FORMATS[row.format].block_size for row in self.rows}
         return [
             f"{self.model}, run in {self.dtype} on {self.device}",
-            f"{self.layers} layers frozen, which hold {self.share:.1%} of the matmul weights",
+            f"{self.layers} layers frozen, which hold {self.share:.1%} of the matmul weights "
+            "outside the head, embeddings and routers",
             f"Weights have a scale for {scales}"
             + "".join(f"; {name} has one for each {n}" for name, n in blocks.items() if n),
             f"Calibration: {self.calibration_tokens:,} tokens of {next(iter(self.rows[0].results))}"

@@ -48,7 +48,7 @@ def _first_plan(
         raise ValueError(f"{options.model} has no layer left to freeze\n{report}")
     if (options.keep or 0) >= len(plan):
         raise ValueError(f"--keep {options.keep} would leave all {len(plan)} layers in floats")
-    notes += _by_reason("Left in floats", report.skipped) + _by_reason("Frozen with", report.notes)
+    notes += _by_reason("left in floats:", report.skipped) + _by_reason("frozen with", report.notes)
     return _without_unfoldable(options, model, plan)
 
 
@@ -57,7 +57,7 @@ def _by_reason(heading: str, reasons: dict[str, str]) -> list[str]:
     for name, reason in reasons.items():
         names.setdefault(reason, []).append(name)
     return [
-        f"{heading}: {reason} ({each[0]}{f' and {len(each) - 1} more' * (len(each) > 1)})"
+        f"{each[0]}{f' and {len(each) - 1} more' * (len(each) > 1)}: {heading} {reason}"
         for reason, each in names.items()
     ]
 
@@ -126,10 +126,10 @@ def _calibrated(
         report = freeze(
             model, filter=is_wanted, method=options.method, smooth=smooth, batches=batches, **shared
         )
-        notes += [each for each in _by_reason("Frozen with", report.notes) if each not in notes]
+        notes += [each for each in _by_reason("frozen with", report.notes) if each not in notes]
         if options.smooth and not smooth:
             notes += _by_reason(
-                "Not smoothed",
+                "not smoothed, as",
                 dict.fromkeys(report.converted, "nothing before it can take the factors"),
             )
     return description.plan_of(model), frozen_weights(model)
@@ -145,7 +145,11 @@ def quantize(
     """Returns notes for the user, and a summary."""
     checkpoint, layout_for = Checkpoint(options.model, config), SERVED.get(options.format, Own)
     empty, source = checkpoint.model, checkpoint.source
-    notes = _by_reason("Left out", dict.fromkeys(source.unused, "the model has no place for it"))
+    notes = _by_reason(
+        "left out, as", dict.fromkeys(source.unused, "the model has no place for it")
+    )
+    damaged = pretrained.damaged_files(checkpoint.folder, pretrained.TOKENIZER_FILES)
+    notes += [f"Copied from {options.model}, although {each}" for each in damaged]
     plan = _first_plan(options, empty, settings, notes)
     layout = layout_for(empty, plan)  # a refusal comes before the work
     ready: dict[str, FrozenWeight] = {}
@@ -168,6 +172,8 @@ def quantize(
         write_model(folder, layout, checkpoint.contents, Stream(source, empty, plan, ready), limit)
 
     write_folder(options.out, fill)
+    if options.format not in SERVED:
+        notes.append("To load it, import lowp_ops.integrations.transformers before from_pretrained")
     size = sum(each.stat().st_size for each in options.out.glob("*.safetensors"))
     return notes, (
         f"Wrote {options.out}: {len(plan)} layers in {settings.qtype}, {size / 1e6:,.1f} MB of "

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lowp_ops._cli.pretrained import context_of, load_model, load_tokenizer
+from lowp_ops._cli.pretrained import context_of, load_config, load_model, load_tokenizer
+from lowp_ops._cli.windows import check_vocabulary, tokenize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +69,17 @@ def small_transformer(text: str) -> Task:
 
 
 def pretrained(name: str, text: str) -> Task:
-    tokenizer, model = load_tokenizer(name), load_model(name, torch.float32)
+    context = context_of(load_config(name), 128)
+    tokens = tokenize(load_tokenizer(name), "the text", text)
+    model = load_model(name, torch.float32)
+    check_vocabulary([tokens], model)
     return Task(
         name,
         model,
         lambda model, tokens: model(input_ids=tokens, use_cache=False).logits,
-        torch.tensor(tokenizer(text, verbose=False)["input_ids"]),
+        torch.tensor(tokens),
         batch_size=4,
-        context=context_of(model.config, 128),
+        context=context,
         steps=20,
         learning_rate=5e-5,
     )

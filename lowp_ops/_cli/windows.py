@@ -15,6 +15,21 @@ _SHORTEST = 16  # tokens in a window, unless fewer are asked for
 _CHARACTERS = 2**20  # of a longer text, only so many are used, or 16 for each token that is wanted
 
 
+def tokenize(tokenizer: Any, name: str, text: str) -> list[int]:
+    tokens: list[int] = tokenizer(text, verbose=False)["input_ids"]
+    if not tokens:
+        raise CommandError(f"the model's tokenizer finds no token in {name}; are its files there?")
+    return tokens
+
+
+def check_vocabulary(windows: Sequence[Window], model: Any) -> None:
+    size = model.config.get_text_config().vocab_size
+    if (largest := max(map(max, windows))) >= size:
+        raise CommandError(
+            f"the tokenizer is not this model's: it gives token {largest}, and the model has {size}"
+        )
+
+
 def cut(
     tokenizer: Any, name: str, text: str, length: int, wanted: int, parts: int = 1
 ) -> list[Window]:
@@ -22,9 +37,7 @@ def cut(
 
     Each starts as the tokenizer starts a text, such as with BOS.
     """
-    tokens = tokenizer(text[: max(_CHARACTERS, 16 * wanted)], verbose=False)["input_ids"]
-    if not tokens:
-        raise CommandError(f"the model's tokenizer finds no token in {name}; are its files there?")
+    tokens = tokenize(tokenizer, name, text[: max(_CHARACTERS, 16 * wanted)])
     start = [each for each in tokens[:1] if each == tokenizer.bos_token_id]
     tokens, step = tokens[len(start) :], length - len(start)
     if len(tokens) < (least := parts * min(step, _SHORTEST)):
@@ -51,9 +64,5 @@ def unseen(windows: Sequence[Window], calibration: Sequence[Window]) -> list[Win
 
 
 def as_batches(windows: Sequence[Window], model: Any) -> list[dict[str, Any]]:
-    size = model.config.get_text_config().vocab_size
-    if (largest := max(map(max, windows))) >= size:
-        raise CommandError(
-            f"the tokenizer is not this model's: it gives token {largest}, and the model has {size}"
-        )
+    check_vocabulary(windows, model)
     return [{"input_ids": torch.tensor([window], device=model.device)} for window in windows]

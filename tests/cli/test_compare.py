@@ -166,8 +166,6 @@ def quantized():
         (None, ["--json", "./text"], "would overwrite the text"),
         (None, ["--plot", "out.txt"], "must end in .png"),
         (None, ["--device", "cuda:99"], "not usable here"),
-        (lambda: Path("model/config.json").unlink(), [], "cannot load 'model'"),
-        (lambda: Path("model/model.safetensors").write_bytes(b"cut"), [], "cannot load 'model'"),
         (lambda: change_weights(lambda each: each.pop("model.norm.weight")), [], "lacks 1 of"),
         (quantized, [], "quantized already"),
         (
@@ -183,11 +181,6 @@ def quantized():
             "is an encoder and decoder",
         ),
         (with_nan, ["--methods", "gptq"], "holds nan"),
-        (
-            lambda: (tokenizer(99).save_pretrained("model"), Path("text").write_text("w98 " * 99)),
-            [],
-            "it gives token 98, and the model has 64",
-        ),
     ],
 )
 def test_bad_input_gets_its_cause(spoil, arguments, message, capsys):

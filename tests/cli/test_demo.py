@@ -169,7 +169,7 @@ def test_a_bad_text_gets_its_cause(tmp_path, capsys, content, words):
         (["--text", "."], "Is a directory"),
         (["--plot", "missing/out.png"], "there is no folder missing"),
         (["--plot", "out.txt"], "must end in .png"),
-        (["--model", "."], "cannot load '.' as a causal language model"),
+        (["--model", "."], "cannot load '.': it has no config.json"),
         (["--device", "gpu"], "the device 'gpu' is not usable here: Expected one of cpu, cuda"),
         (["--device", "cuda:99"], "the device 'cuda:99' is not usable here"),
         (["--device", "meta"], "the device 'meta' is not usable here"),

@@ -118,6 +118,7 @@ def test_keeping_the_most_sensitive_layers(capsys):
     assert_same_folders("out", "expected")
     shown = capsys.readouterr()
     assert all(name in shown.err for name in worst)
+    assert "import lowp_ops.integrations.transformers before" in shown.err
     assert shown.out.startswith("Wrote out: 11 layers in hifloat8")
 
 
@@ -145,7 +146,7 @@ def test_for_a_server_it_smooths_and_keeps_only_as_that_allows(capsys):
     lowp_ops.export(model, "expected", format="compressed-tensors")
     quantize("--format", "compressed-tensors", "--qtype", "int8", "--smooth", *CALIBRATE)
     assert_same_folders("out", "expected")
-    assert "Not smoothed: nothing before it" in capsys.readouterr().err
+    assert "o_proj and 1 more: not smoothed, as nothing before it" in capsys.readouterr().err
     shutil.rmtree("out")
     quantize("--format", "vllm-ascend", "--keep", "5", *CALIBRATE)  # which refuses unlike siblings
     assert 0 < sum(each.dtype == torch.uint8 for each in tensors_in("out").values()) <= 14 - 5
@@ -186,7 +187,7 @@ def test_from_fp8_with_ragged_blocks(capsys, block, options):
     rewrite(store_fp8)
     quantize("--exclude", "1.mlp", *options)
     assert_same_folders("out", "expected")
-    assert "no place for it (model.layers.2.eh_proj.weight)" in capsys.readouterr().err
+    assert "model.layers.2.eh_proj.weight: left out, as the model" in capsys.readouterr().err
 
 
 def test_the_other_files_come_along():

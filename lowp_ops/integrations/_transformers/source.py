@@ -43,7 +43,7 @@ def shard_names(folder: Path) -> list[str]:
         if strange := [each for each in names if Path(each).name != each]:
             raise ValueError(f"{strange[0]} lies in another folder")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"its {INDEX} is damaged ({error!r})") from error
+        raise ValueError(f"its {INDEX} is damaged ({type(error).__name__}: {error})") from error
     return names
 
 
@@ -52,7 +52,8 @@ def _entries_of(file: Path) -> dict[str, _Entry]:
         hint = ". Load it with transformers, and call save_pretrained" * (file.name == SINGLE)
         raise ValueError(f"it has no {file.name}{hint}")
     try:
-        with safe_open(file, "pt") as opened:
+        # safetensors reports a file that it may not read as missing, and `open` gives the cause.
+        with file.open("rb"), safe_open(file, "pt") as opened:
             slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
             return {
                 k: _Entry(file, each.get_shape(), each.get_dtype()) for k, each in slices.items()
