@@ -46,30 +46,14 @@ def _details(found: Found, run: dict) -> str:
     return cells.table(header, lines)
 
 
-def _targets(found: Found, kept: dict) -> str:
-    def kl(*key: str) -> list[float]:
-        return [row["kl"] for row in found[key]]
-
-    def gain(values: list[float], mode: str) -> list[float]:
-        return [a / b for a, b in zip(values, kl("hifloat8", "nearest", mode), strict=True)]
-
-    work = {
-        "HiF8 weights: KL with GPTQ, over nearest rounding's": (
-            gain(kl("hifloat8", "gptq", "none"), "none"),
-            0.45,
-        ),
-        "The same with HiF8 activations": (gain(kl("hifloat8", "gptq", "row"), "row"), 0.62),
-        "int8 weights and activations, smoothed: KL": (kl("int8", "smooth", "row"), 0.008),
-        f"HiF8: KL with the {len(kept['kept'])} worst layers in floats, over that with none": (
-            gain(kept["kl"], "row"),
-            0.8,
-        ),
-    }
-    lines = (
-        [name, f"{same:.2g}", f"{target}{', **missed**' * (same > target)}", f"{other:.2g}"]
-        for name, ((same, other), target) in work.items()
+def _kept(found: Found, kept: dict) -> str:
+    before = (row["kl"] for row in found["hifloat8", "nearest", "row"])
+    first, second = (1 - new / old for new, old in zip(kept["kl"], before, strict=True))
+    return (
+        f"The {len(kept['kept'])} worst hold {1 - kept['share']:.1%} of those layers' weights. "
+        "Leaving them in floats cuts HiF8's divergence, with a scale for each token,\n"
+        f"by {first:.0%} on the first text and by {second:.0%} on the second."
     )
-    return cells.table(["", "Help", "Target, at most", "Licence"], lines)
 
 
 def _headline(found: Found) -> str:
@@ -93,5 +77,5 @@ def blocks(file: Path) -> dict[str, str]:
         "frozen headline": _headline(found),
         "frozen divergences": _divergences(found),
         "frozen details": _details(found, results["methods"]),
-        "frozen targets": _targets(found, results["sensitivity"]),
+        "frozen kept": _kept(found, results["sensitivity"]),
     }

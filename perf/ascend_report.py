@@ -67,8 +67,8 @@ CASES = {
         "1024³, bfloat16 `a`, groups of 32": lambda: product(1024, bfloat16, 32, 1024, 1024),
         "1024³, bfloat16 `a`, groups of 16": lambda: product(1024, bfloat16, 16, 1024, 1024),
         "One row, weights only, 4096²": lambda: product(1, bfloat16),
-        "The same, groups of 128": lambda: product(1, bfloat16, 128),
-        "The same, groups of 16": lambda: product(1, bfloat16, 16),
+        "One row, weights only, groups of 128": lambda: product(1, bfloat16, 128),
+        "One row, weights only, groups of 16": lambda: product(1, bfloat16, 16),
         "8 of 128 experts [768, 2048], weights only": few_experts,
         "Quantize bfloat16 4096², by rows": quantize_by_rows,
     },
@@ -146,7 +146,7 @@ def _round(call, _):
 def main():
     torch.set_num_threads(1)
     print("Counted on the host model, not timed. Every case could be one launch.\n")
-    print("| Chip | Work | Launches | MiB | Least | Cube, µs | 1000 cycles | Least | µs |")
+    print("| Chip | Work | Launches | MiB | Ideal MiB | Cube, µs | 1000 cycles | Ideal cycles | µs |")
     print("|---" * 9 + "|")
     for chip, cases in CASES.items():
         for name in cases:

@@ -77,7 +77,7 @@ void check_product(int64_t a, int64_t b, int64_t c, const OperandShape* operands
          std::min(cores, ceil_div(b, 32)));
 }
 
-// The figures that docs/ascend.md quotes.
+// The tiles of some common shapes.
 void check_examples(int64_t a, int64_t b, int64_t c, int64_t cores) {
   const Tiling rows = plan_codec({a, b, 1}, DType::kBFloat16, cores).tiling;
   EXPECT(rows.tile_rows == 8 && rows.tile_columns == 4096);
