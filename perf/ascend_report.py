@@ -146,7 +146,9 @@ def _round(call, _):
 def main():
     torch.set_num_threads(1)
     print("Counted on the host model, not timed. Every case could be one launch.\n")
-    print("| Chip | Work | Launches | MiB | Ideal MiB | Cube, µs | 1000 cycles | Ideal cycles | µs |")
+    print(
+        "| Chip | Work | Launches | MiB | Ideal MiB | Cube, µs | 1000 cycles | Ideal cycles | µs |"
+    )
     print("|---" * 9 + "|")
     for chip, cases in CASES.items():
         for name in cases:
