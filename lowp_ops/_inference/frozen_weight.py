@@ -57,6 +57,7 @@ class FrozenWeight(nn.Module):
     divided by it, and the codes hold the weight times it.
     """
 
+    holds_codes_of_a_layer = True  # so reports count them once, under the layer
     codes: Tensor
     scale: Tensor
     input_scale: Tensor | None

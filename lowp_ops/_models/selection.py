@@ -17,7 +17,8 @@ from lowp_ops.nn._spread import spread_of
 
 def _matrices(module: nn.Module) -> dict[str, Tensor]:
     """The parameters that a module which is not a layer may multiply by."""
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    if is_table or hasattr(module, "holds_codes_of_a_layer"):
         return {}
     return {
         key: parameter

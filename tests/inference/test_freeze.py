@@ -360,3 +360,10 @@ def test_the_report_says_that_a_users_format_is_dropped():
         model, lambda name, _: FourHooks() if name == "0" else lowp_ops.HiFloat8LinearStrategy()
     )
     assert freeze(model).notes == {"0": "plain HiF8 in place of its FourHooks"}
+
+
+def test_a_second_report_counts_frozen_weights_once():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 24))
+    lowp_ops.freeze(model, filter=lambda name, _: name == "0")
+    report = lowp_ops.freeze(model)
+    assert (report.converted, list(report.skipped), report.share) == (["1"], ["0"], 1.0)
