@@ -18,9 +18,10 @@ from lowp_ops._cli.options import add_model_options, integer
 from lowp_ops._cli.text import builtin_text, read_text
 from lowp_ops._formats import FORMATS
 from lowp_ops._inference.evaluation import Expected, expectations, measure
+from lowp_ops._inference.freezing import plan_freezing
 from lowp_ops._inference.frozen_weight import FrozenWeight
 from lowp_ops._inference.methods import METHODS
-from lowp_ops._inference.settings import ACTIVATIONS
+from lowp_ops._inference.settings import ACTIVATIONS, Settings
 from lowp_ops._inference.variants import Variants
 
 _DEFAULT_PLOT = Path("lowp_compare.png")
@@ -114,6 +115,11 @@ def _bytes(model: nn.Module, float_type: torch.dtype) -> int:
     return sum(each.nbytes for each in held) + floats * float_type.itemsize
 
 
+def _without_groups(model: nn.Module, group_size: int | None) -> int:
+    plan, _ = plan_freezing("compare", model, Settings(None, group_size), None, ())
+    return sum(any(each.group_size != group_size for each in own.values()) for own in plan.values())
+
+
 def _rows(
     options: argparse.Namespace,
     variants: Variants,
@@ -178,6 +184,7 @@ def _compare(options: argparse.Namespace, texts: dict[str, str]) -> Comparison:
         layers=len(variants.report.converted),
         share=variants.report.share or 0.0,
         group_size=options.group_size,
+        layers_without_groups=_without_groups(model, options.group_size),
         context=len(calibration[0]),
         calibration_tokens=sum(map(len, calibration)),
         rows=rows,

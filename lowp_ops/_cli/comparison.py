@@ -43,12 +43,18 @@ class Comparison(NamedTuple):
     layers: int
     share: float
     group_size: int | None
+    layers_without_groups: int  # since group_size does not divide their inputs
     context: int
     calibration_tokens: int
     rows: list[Row]
 
     def _header(self) -> list[str]:
         scales = f"each {self.group_size} inputs" if self.group_size else "each output channel"
+        if self.layers_without_groups:
+            scales += (
+                f", except in {self.layers_without_groups} layer(s) that it does not divide, "
+                "which have one for each output channel"
+            )
         blocks = {row.format: FORMATS[row.format].block_size for row in self.rows}
         return [
             f"{self.model}, run in {self.dtype} on {self.device}",

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lowp_ops._cli.errors import CommandError
 from lowp_ops._cli.pretrained import context_of, load_config, load_model, load_tokenizer
 from lowp_ops._cli.windows import check_vocabulary, tokenize
+from lowp_ops._inference.description import FORMAT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +71,10 @@ def small_transformer(text: str) -> Task:
 
 
 def pretrained(name: str, text: str) -> Task:
-    context = context_of(load_config(name), 128)
+    config = load_config(name)
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == FORMAT:
+        raise CommandError(f"{name} is quantized already; pass the float model")
+    context = context_of(config, 128)
     tokens = tokenize(load_tokenizer(name), "the text", text)
     model = load_model(name, torch.float32)
     check_vocabulary([tokens], model)

@@ -99,6 +99,14 @@ def test_the_table_the_plot_and_the_file_agree(capsys):
     assert Path("lowp_compare.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(("size", "ungrouped"), [(8, 0), (16, 1), (7, 7)])
+def test_it_counts_the_layers_that_the_group_size_does_not_fit(capsys, no_plot, size, ungrouped):
+    arguments = ["--text", "text", *QUICK, "--group-size", str(size), "--json", "out.json"]
+    assert main(["compare", "model", *arguments]) == 0
+    assert json.loads(Path("out.json").read_text())["layers_without_groups"] == ungrouped
+    assert (f"except in {ungrouped} layer" in capsys.readouterr().out) == bool(ungrouped)
+
+
 def test_no_passage_of_the_calibration_is_tested_on(capsys, monkeypatch, no_plot):
     given = []
     monkeypatch.setattr(

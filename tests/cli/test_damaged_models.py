@@ -116,6 +116,12 @@ def test_a_path_that_is_no_folder(capsys, command):
     assert "there is no such folder" in refusal(capsys, command, "./no/model")
 
 
+@each_command
+def test_a_model_that_quantize_wrote(capsys, command):
+    assert main(["quantize", "model", "model/frozen"]) == 0
+    assert "is quantized already" in refusal(capsys, command, "model/frozen")
+
+
 def test_blocks_of_fp8_that_are_not_two_sizes(capsys):
     for block in ([128], [0, 128], "128"):
         configure(quantization_config={"quant_method": "fp8", "weight_block_size": block})
