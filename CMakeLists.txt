@@ -40,7 +40,6 @@ add_library(lowp_cpu STATIC
   csrc/cpu/cast.cpp
   csrc/cpu/codec.cpp
   csrc/cpu/epilogue.cpp
-  csrc/cpu/linear.cpp
   csrc/cpu/matmul.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/plan.cpp
@@ -74,7 +73,13 @@ endif()
 if(LOWP_BUILD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp)
+  pybind11_add_module(_cpu NO_EXTRAS
+    csrc/cpu/arguments.cpp
+    csrc/cpu/binding.cpp
+    csrc/cpu/linear.cpp
+    csrc/cpu/native_ops.cpp
+    csrc/cpu/stable_abi.cpp)
+  set_target_properties(_cpu PROPERTIES UNITY_BUILD ON)  # pybind11 is then compiled once
   target_link_libraries(_cpu PRIVATE lowp_cpu)
   add_subdirectory(csrc/ascend)
 endif()

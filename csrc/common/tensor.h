@@ -22,6 +22,19 @@ struct Tensor {
     return count;
   }
   int64_t bytes() const { return numel() * size_of(dtype); }
+
+  // In bytes. Sharding libraries free a parameter by resizing its storage, and keep its shape.
+  int64_t storage_needed(int64_t offset) const {
+    for (size_t i = 0; i < sizes.size(); ++i) offset += (sizes[i] - 1) * strides[i];
+    return numel() == 0 ? 0 : (offset + 1) * size_of(dtype);
+  }
+  bool is_contiguous() const {
+    int64_t expected = 1;
+    for (size_t i = sizes.size(); i-- > 0; expected *= sizes[i]) {
+      if (sizes[i] != 1 && strides[i] != expected) return numel() == 0;
+    }
+    return true;
+  }
 };
 
 }  // namespace lowp

@@ -18,12 +18,8 @@ struct pybind11::detail::type_caster<lowp::Tensor> {
     const int64_t element = lowp::size_of(lowp::DType(dtype));
     value = {reinterpret_cast<char*>(storage + offset * element), lowp::DType(dtype),
              std::move(sizes), std::move(strides)};
-
-    // Sharding libraries free a parameter by resizing its storage, and keep its shape.
-    int64_t last = offset;
-    for (size_t i = 0; i < value.sizes.size(); ++i) last += (value.sizes[i] - 1) * value.strides[i];
-    if (value.numel() > 0 && (last + 1) * element > bytes) {
-      throw value_error("a tensor needs " + std::to_string((last + 1) * element) +
+    if (const int64_t needed = value.storage_needed(offset); needed > bytes) {
+      throw value_error("a tensor needs " + std::to_string(needed) +
                         " bytes of storage, but its storage has been resized to " +
                         std::to_string(bytes));
     }

@@ -1,11 +1,12 @@
 // The Python module.
 #include "common/tensor_caster.h"
 #include "cpu/adamw.h"
+#include "cpu/arguments.h"
 #include "cpu/cast.h"
 #include "cpu/codec.h"
 #include "cpu/linear.h"
 #include "cpu/matmul.h"
-#include "cpu/threads.h"
+#include "cpu/native_ops.h"
 #include "cpu/tiers.h"
 
 namespace py = pybind11;
@@ -19,10 +20,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("current_tier", current_tier);
   module.def("has_vnni", has_vnni);
   module.def("set_tier", set_tier);
-  module.def("set_thread_pool", [](uintptr_t parallel_for, uintptr_t get_num_threads) {
-    set_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
-                     reinterpret_cast<decltype(ThreadPool::get_num_threads)>(get_num_threads)});
+  module.def("connect", [](py::handle tensor_type, const py::function& address_of) {
+    set_tensor_type(tensor_type);
+    stable::connect([&](const char* name) { return address_of(name).cast<uintptr_t>(); });
+    stable::implement("_cpu_linear", linear);
   });
+  module.def("native_op", native_op);
 
   module.def("amax", amax, without_gil);
   module.def("quantize", quantize, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
@@ -45,14 +48,6 @@ PYBIND11_MODULE(_cpu, module) {
                                  std::move(b_scale), std::move(bias), std::move(layout),
                                  std::move(out)};
         group_ends ? grouped_matmul(args, *group_ends) : matmul(args);
-      },
-      without_gil);
-  module.def(
-      "linear",
-      [](Tensor x, int activations, float target, Optional input_scale, Tensor codes, Tensor scale,
-         Optional bias, Tensor out) {
-        linear(std::move(x), Activations(activations), target, std::move(input_scale),
-               std::move(codes), std::move(scale), std::move(bias), std::move(out));
       },
       without_gil);
 }

@@ -9,6 +9,8 @@
 
 namespace lowp {
 
+constexpr float kDefaultTarget = 15;  // also that of the input of a frozen layer
+
 void amax(const Tensor& x, std::optional<int64_t> valid_rows, const Tensor& out);
 // With a seed, these two round stochastically.
 void quantize(const Tensor& x, float target, bool hybrid, std::optional<int64_t> valid_rows,

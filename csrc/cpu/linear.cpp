@@ -8,8 +8,11 @@
 namespace lowp {
 namespace {
 
+// How the input is quantized: not at all, or by its own scales, or by a given one.
+enum Activations : uint64_t { kFloat, kRow, kTensor, kStatic };
+
 void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(std::string("frozen layer: ") + problem);
+  if (!condition) throw std::invalid_argument(std::string("a frozen layer: ") + problem);
 }
 
 Tensor matrix(void* data, DType dtype, int64_t rows, int64_t columns) {
@@ -17,43 +20,72 @@ Tensor matrix(void* data, DType dtype, int64_t rows, int64_t columns) {
 }
 
 bool is_scale_of(const Tensor& scale, const Tensor& codes) {
-  return scale.dtype == DType::kFloat32 && scale.sizes.size() == 2 &&
-         scale.sizes[0] == codes.sizes[0] && scale.sizes[1] > 0 &&
-         codes.sizes[1] % scale.sizes[1] == 0;
+  const auto divides = [&](int dim) {
+    const int64_t blocks = scale.sizes[dim], size = codes.sizes[dim];
+    return blocks == size || blocks == 1 || (0 < blocks && blocks < size && size % blocks == 0);
+  };
+  return scale.dtype == DType::kFloat32 && scale.sizes.size() == 2 && divides(0) && divides(1);
+}
+
+// Replaces a by codes, which live in the memory that it returns.
+std::unique_ptr<float[]> round_input(MatmulArgs& args, uint64_t activations) {
+  if (activations == kFloat) return nullptr;
+  const int64_t m = args.a.sizes[0], k = args.a.sizes[1];
+  std::unique_ptr<float[]> memory(new float[1 + m + ceil_div(m * k, sizeof(float))]);
+  Tensor codes = matrix(memory.get() + 1 + m, DType::kCodes, m, k);
+  if (activations == kStatic) {
+    args.a_scale = matrix(args.a_scale->data, DType::kFloat32, 1, 1);
+    encode(args.a, args.a_scale, /*hybrid=*/false, /*saturate=*/true, codes);
+  } else {
+    args.a_scale = matrix(memory.get(), DType::kFloat32, activations == kRow ? m : 1, 1);
+    quantize(args.a, kDefaultTarget, /*hybrid=*/false, std::nullopt, codes, *args.a_scale);
+  }
+  args.a = std::move(codes);
+  return memory;
 }
 
 }  // namespace
 
-void linear(Tensor x, Activations activations, float target, std::optional<Tensor> input_scale,
-            Tensor codes, Tensor scale, std::optional<Tensor> bias, Tensor out) {
-  require(codes.dtype == DType::kCodes && codes.sizes.size() == 2, "codes must be a uint8 matrix");
-  const int64_t n = codes.sizes[0], k = codes.sizes[1];
-  require(x.numel() > 0 && !x.sizes.empty() && x.sizes.back() == k, "x does not fit the codes");
-  const int64_t m = x.numel() / k;
-  require(out.numel() == m * n, "the result does not fit the codes");
-  require(is_scale_of(scale, codes), "scale must be float32, with a row for each row of codes");
-  require(!bias || (bias->dtype != DType::kCodes && bias->sizes == Sizes{n}),
-          "bias must hold a float for each output feature");
+void linear(stable::Value* stack, uint64_t, uint64_t) {
+  using stable::Owned, stable::take_optional;
+  const Owned x(stack[0]), codes(stack[1]), scale(stack[2]);
+  const Owned input_scale(take_optional(stack[3])), bias(take_optional(stack[4]));
+  const uint64_t activations = stack[5];
+  const std::optional<stable::Value> out_dtype = take_optional(stack[6]);
 
-  Tensor a = matrix(x.data, x.dtype, m, k);
-  std::optional<Tensor> a_scale;
-  std::vector<uint8_t> a_codes(activations == Activations::kFloat ? 0 : m * k);
-  std::vector<float> scales(activations == Activations::kRow ? m : 1);
-  if (activations != Activations::kFloat) {
-    Tensor encoded = matrix(a_codes.data(), DType::kCodes, m, k);
-    if (activations == Activations::kStatic) {
-      require(input_scale && input_scale->dtype == DType::kFloat32 && input_scale->numel() == 1,
-              "input_scale must be one float32");
-      a_scale = matrix(input_scale->data, DType::kFloat32, 1, 1);
-      encode(a, a_scale, /*hybrid=*/false, /*saturate=*/true, encoded);
-    } else {
-      a_scale = matrix(scales.data(), DType::kFloat32, int64_t(scales.size()), 1);
-      quantize(a, target, /*hybrid=*/false, std::nullopt, encoded, *a_scale);
-    }
-    a = std::move(encoded);
-  }
-  matmul({std::move(a), std::move(codes), std::move(a_scale), std::move(scale), std::move(bias),
-          "NT", matrix(out.data, out.dtype, m, n)});
+  MatmulArgs args = {x.view().value(),
+                     codes.view().value(),
+                     input_scale.view(),
+                     scale.view(),
+                     bias.view(),
+                     "NT",
+                     {}};
+  const Tensor &a = args.a, &b = args.b;
+  require(b.dtype == DType::kCodes && b.sizes.size() == 2, "codes must be a uint8 matrix");
+  const int64_t n = b.sizes[0], k = b.sizes[1];
+  require(!is_coded(a.dtype) && a.is_contiguous() && !a.sizes.empty() && a.sizes.back() == k,
+          "x must hold contiguous floats, with the input features last");
+  require(args.b_scale && is_scale_of(*args.b_scale, b), "scale does not fit the codes");
+  require(!args.bias || (!is_coded(args.bias->dtype) && args.bias->sizes.size() == 1 &&
+                         args.bias->sizes[0] == n),
+          "bias must hold a float for each output feature");
+  require(activations == kStatic
+              ? args.a_scale && args.a_scale->dtype == DType::kFloat32 && args.a_scale->numel() == 1
+              : activations < kStatic && !args.a_scale,
+          "static activations, and no others, take one float32 as input_scale");
+  const DType dtype = out_dtype ? stable::dtype_of(*out_dtype) : a.dtype;
+  require(!is_coded(dtype), "the result must have a float type");
+
+  Sizes sizes = std::move(args.a.sizes);
+  int64_t m = 1;
+  for (size_t i = 0; i + 1 < sizes.size(); ++i) m *= sizes[i];
+  sizes.back() = n;
+  Owned out(dtype, sizes);
+  args.a = matrix(a.data, a.dtype, m, k);
+  args.out = matrix(out.view()->data, dtype, m, n);
+  const auto memory = round_input(args, activations);
+  matmul(args);
+  stack[0] = out.release();
 }
 
 }  // namespace lowp

@@ -1,19 +1,12 @@
-// A frozen layer on a few tokens: quantizing and multiplying in one call, since there the cost of
-// a call exceeds that of the work.
+// A frozen layer: quantizing and multiplying in one call that never enters Python, since on a few
+// tokens the cost of a call exceeds that of the work.
 #pragma once
 
-#include <optional>
-
-#include "common/tensor.h"
-#include "cpu/kernels/kernels.h"
+#include "cpu/stable_abi.h"
 
 namespace lowp {
 
-// How the input is quantized: not at all, or by its own scales, or by a given one.
-enum class Activations { kFloat, kRow, kTensor, kStatic };
-
-// out = x @ codes.T + bias, for contiguous x and out of any rank. It checks its own arguments.
-void linear(Tensor x, Activations activations, float target, std::optional<Tensor> input_scale,
-            Tensor codes, Tensor scale, std::optional<Tensor> bias, Tensor out);
+// The kernel of lowp::_cpu_linear. It checks its own arguments.
+void linear(stable::Value* stack, uint64_t arguments, uint64_t results);
 
 }  // namespace lowp

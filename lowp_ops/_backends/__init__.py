@@ -155,6 +155,11 @@ def is_tritons(tensor: Tensor) -> bool:
     return tensor.is_cuda if forced is None else forced == "triton"
 
 
+def is_cpus(tensor: Tensor) -> bool:
+    """The same for the `cpu` backend."""
+    return tensor.is_cpu and forced in (None, "cpu")
+
+
 def may_fuse(tensor: Tensor) -> bool:
     """Whether a private op may stand in for public ones. Whatever exports, watches or transforms
     ops knows only those, and so do tensor subclasses."""

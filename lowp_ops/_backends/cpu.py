@@ -11,7 +11,6 @@ from lowp_ops._backends.group_list import group_ends
 from lowp_ops._backends.interface import BackendUnavailableError, Operands, not_built
 from lowp_ops._backends.views import optional, view
 from lowp_ops._compat import extension_file
-from lowp_ops._formats.hifloat8 import INPUT_WEIGHT_FORMAT_MAX
 
 try:
     import lowp_ops._backends._cpu as _cpu
@@ -35,7 +34,6 @@ _ABOVE_CAP = {
     "avx512": (),
 }
 
-_ACTIVATIONS = {None: 0, "row": 1, "tensor": 2, "static": 3}  # as in csrc/cpu/linear.h
 _SCALE_RULES = {"quotient": 0, "power of two": 1, "given": 2}  # as in csrc/cpu/cast.h
 
 
@@ -47,20 +45,20 @@ def _choose_tier() -> None:
     _cpu.set_tier([tier for tier in _cpu.supported_tiers() if tier not in ruled_out][-1])
 
 
-def _borrow_torch_threads() -> None:
+def _connect_to_torch() -> None:
     try:
         library = ctypes.CDLL(extension_file())
-        functions = library.torch_parallel_for, library.torch_get_num_threads
+        _cpu.connect(Tensor, lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
     except (OSError, AttributeError) as error:
         raise BackendUnavailableError(
-            f"torch {torch.__version__} does not expose its thread pool ({error}). "
+            f"torch {torch.__version__} lacks a part of the stable C interface ({error}). "
             "Install torch 2.11 or later"
         ) from error
-    _cpu.set_thread_pool(*(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions))
 
 
 _choose_tier()
-_borrow_torch_threads()
+_connect_to_torch()
+native_op = _cpu.native_op  # only this backend has it
 
 
 def describe() -> str:
@@ -158,25 +156,3 @@ def grouped_matmul(
     operands: Operands, group_list: Tensor, group_list_type: int, out: Tensor
 ) -> None:
     _multiply(operands, out, group_ends(group_list, group_list_type))
-
-
-def linear(
-    x: Tensor,
-    activations: str | None,
-    input_scale: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
-    """Only this backend has it. x is contiguous."""
-    _cpu.linear(
-        view(x),
-        _ACTIVATIONS[activations],
-        INPUT_WEIGHT_FORMAT_MAX,
-        None if input_scale is None else view(input_scale),
-        view(codes),
-        view(scale),
-        None if bias is None else view(bias),
-        view(out),
-    )

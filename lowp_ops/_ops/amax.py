@@ -52,5 +52,5 @@ def fill(
 register(
     "hifloat8_amax(Tensor x, int[]? block=None, *, Tensor? valid_rows=None) -> Tensor",
     outputs,
-    planned(outputs, fill),
+    planned(outputs, fill, native="amax"),
 )

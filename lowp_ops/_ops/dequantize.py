@@ -49,5 +49,5 @@ def fill(
 register(
     "hifloat8_dequantize(Tensor codes, Tensor? scale=None, ScalarType? out_dtype=None) -> Tensor",
     outputs,
-    planned(outputs, fill),
+    planned(outputs, fill, native="dequantize"),
 )

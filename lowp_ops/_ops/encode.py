@@ -68,6 +68,6 @@ register(
     'hifloat8_encode(Tensor x, Tensor? scale=None, *, str rounding="nearest", bool saturate=True, '
     "Tensor? seed=None) -> Tensor",
     outputs,
-    planned(outputs, fill),
+    planned(outputs, fill, native="encode"),
 )
 seeds.draw_in_graphs("hifloat8_encode")

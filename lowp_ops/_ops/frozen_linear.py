@@ -1,4 +1,4 @@
-"""`_frozen_linear`, a private op: a frozen layer's quantize and matmul as one call.
+"""`_frozen_linear` and `_cpu_linear`, private ops: a frozen layer's quantize and matmul as one call.
 
 With few tokens, the host's share of two public ops is more than the work.
 """
@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lowp_ops import _backends
+from lowp_ops._compat import in_forward_mode
 from lowp_ops._formats.hifloat8 import INPUT_WEIGHT_FORMAT_MAX
 from lowp_ops._ops import encode, grouped_matmul, matmul, moved, quantize
 from lowp_ops._ops.library import detached, register
@@ -17,7 +19,7 @@ from lowp_ops._ops.plans import planned
 from lowp_ops._ops.product import product
 from lowp_ops._ops.row_groups import Groups
 
-_MOST_ELEMENTS = 1 << 16  # on the CPU. Beyond this, the cost of a call no longer shows.
+_MODES = (None, "row", "tensor", "static")  # as in csrc/cpu/linear.cpp
 
 _lowp = torch.ops.lowp
 
@@ -63,20 +65,6 @@ def composed(
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
 
 
-def _suits_the_cpu(
-    x: Tensor, codes: Tensor, dtype: torch.dtype | None, group_list: Tensor | None
-) -> bool:
-    return (
-        dtype is None
-        and group_list is None
-        and codes.dtype == torch.uint8
-        and x.is_cpu
-        and x.is_contiguous()
-        and 0 < x.numel() <= _MOST_ELEMENTS
-        and _backends.name_for("cpu") == "cpu"
-    )
-
-
 def frozen_linear(
     x: Tensor,
     codes: Tensor,
@@ -89,16 +77,23 @@ def frozen_linear(
     kind: int,
 ) -> Tensor:
     """Without a gradient. A `dtype` of None means that of x. Codes in e4m3 are moved HiF8."""
-    fuses = (
-        _backends.may_fuse(x)
-        and (type(codes) is Tensor or issubclass(type(codes), torch.nn.Parameter))
-        and (
-            _backends.is_tritons(x)
-            or (not torch.compiler.is_compiling() and _suits_the_cpu(x, codes, dtype, group_list))
-        )
-    )
-    op = _op if fuses else composed
-    out: Tensor = op(x, codes, scale, input_scale, bias, activations, dtype, group_list, kind)
+    op: Any = composed
+    if _backends.may_fuse(x) and (type(codes) is Tensor or issubclass(type(codes), Parameter)):
+        if _backends.is_tritons(x):
+            op = _op
+        elif (
+            _backends.is_cpus(x)
+            and group_list is None
+            and codes.dtype == torch.uint8
+            and not in_forward_mode()
+        ):
+            mode = _MODES.index(activations)
+            try:
+                out: Tensor = _cpu_op(x.contiguous(), codes, scale, input_scale, bias, mode, dtype)
+                return out
+            except (RuntimeError, ValueError):
+                pass  # the public ops say better what is wrong
+    out = op(x, codes, scale, input_scale, bias, activations, dtype, group_list, kind)
     return out
 
 
@@ -142,11 +137,17 @@ def _fill(
     activations: str | None,
     *rest: Any,
 ) -> None:
-    if not rest and _suits_the_cpu(x, codes, None, None):
-        backend.linear(x, activations, input_scale, codes, scale, bias, out)
-    else:  # a graph that was compiled for another backend
-        bias = None if bias is None else detached(bias)
-        out.copy_(composed(detached(x), codes, scale, input_scale, bias, activations, *rest))
+    """For a graph that was compiled for another backend."""
+    bias = None if bias is None else detached(bias)
+    out.copy_(composed(detached(x), codes, scale, input_scale, bias, activations, *rest))
+
+
+def _cpu_outputs(*args: Any) -> Tensor:
+    return _outputs(*args[:5], _MODES[args[5]], *args[6:])
+
+
+def _cpu_fill(backend: Any, out: Tensor, *args: Any) -> None:
+    _fill(backend, out, *args[:5], _MODES[args[5]], *args[6:])
 
 
 def _on_triton(planner: Any, *args: Any) -> None:
@@ -165,4 +166,11 @@ register(
     _outputs,
     planned(_outputs, _fill, on_triton=_on_triton, check_values=_check_groups),
 )
-_op = _lowp._frozen_linear.default
+# Loading the `cpu` backend gives this one a kernel that never enters Python.
+register(
+    "_cpu_linear(Tensor x, Tensor codes, Tensor scale, Tensor? input_scale, Tensor? bias, "
+    "int activations, ScalarType? out_dtype=None) -> Tensor",
+    _cpu_outputs,
+    planned(_cpu_outputs, _cpu_fill),
+)
+_op, _cpu_op = _lowp._frozen_linear.default, _lowp._cpu_linear.default

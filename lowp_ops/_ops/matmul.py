@@ -151,7 +151,7 @@ register(
     "hifloat8_matmul(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, "
     'str layout="NN", ScalarType? out_dtype=None, Tensor? bias=None) -> Tensor',
     outputs,
-    planned(outputs, fill),
+    planned(outputs, fill, native="matmul"),
     setup_context=_setup_context,
     backward=_backward,
     whole_batch=_whole_batch,

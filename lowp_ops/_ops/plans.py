@@ -2,6 +2,7 @@
 
 A signature is all that those three depend on: the shapes, strides, types, devices and alignment of
 the tensors, the other arguments, and the forced backend. It holds no tensor and no address.
+The usual calls on the CPU take the same steps in csrc/cpu/native_ops.cpp, in a fraction of the time.
 """
 
 import functools
@@ -38,6 +39,30 @@ def _slot(*signature: Any) -> list[_Plan]:
 forget = _slot.cache_clear
 
 
+def _results(made: Any) -> list[Tensor]:
+    return list(made) if isinstance(made, tuple) else [] if made is None else [made]
+
+
+def _allocators(results: list[Tensor]) -> list[Callable[[], Tensor]]:
+    return [
+        functools.partial(
+            torch.empty_strided, each.shape, each.stride(), dtype=each.dtype, device=each.device
+        )
+        for each in results
+    ]
+
+
+@functools.cache
+def _native(name: str, outputs: Callable[..., Any], forced: str | None) -> Any:
+    """None unless the `cpu` backend serves CPU tensors."""
+    if forced not in (None, "cpu") or _backends.choose(forced, "cpu") != "cpu":
+        return None
+    backend: Any = _backends.load("cpu")
+    return backend.native_op(
+        name, lambda *args: tuple(_allocators(_results(outputs(*args)))), MOST_PLANS
+    )
+
+
 def _plan(
     forced: str | None,
     fill: Callable[..., None],
@@ -46,15 +71,9 @@ def _plan(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> _Plan:
-    device = (results or args)[0].device
-    name = _backends.choose(forced, device.type)
+    name = _backends.choose(forced, (results or args)[0].device.type)
     backend: Any = _backends.load(name)
-    allocators: list[Callable[[], Tensor]] = [
-        functools.partial(
-            torch.empty_strided, each.shape, each.stride(), dtype=each.dtype, device=device
-        )
-        for each in results
-    ]
+    allocators = _allocators(results)
     if name == "triton":
         return _Plan(allocators, None, backend.record(on_triton, *results, *args, **kwargs))
     return _Plan(allocators, functools.partial(fill, backend), None)
@@ -66,17 +85,23 @@ def planned(
     *,
     on_triton: Callable[..., None] | None = None,
     check_values: Callable[..., None] | None = None,
+    native: str | None = None,
 ) -> Callable[..., Any]:
     """An op's kernel.
 
     `outputs` checks the arguments and allocates the results. `fill` takes a backend, the results
     and the arguments, and `on_triton` replaces it where that backend has more to offer.
-    `check_values` is for what a signature does not tell, and runs on every call.
+    `check_values` is for what a signature does not tell, and runs on every call. `native` names
+    the op in native_ops.cpp.
     """
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        forced = _backends.forced
-        signature: list[Any] = [outputs, forced, in_forward_mode(), *kwargs]
+        forced, is_forward_mode = _backends.forced, in_forward_mode()
+        if native and args[0].is_cpu and not kwargs and not is_forward_mode:
+            run = _native(native, outputs, forced)
+            if run and (done := run(*args)) is not None:
+                return done
+        signature: list[Any] = [outputs, forced, is_forward_mode, *kwargs]
         tensors = []
         try:
             for each in (*args, *kwargs.values()) if kwargs else args:
@@ -98,8 +123,7 @@ def planned(
             results = [allocate() for allocate in allocators]
         else:
             check_storage(outputs, args, kwargs)
-            made = outputs(*args, **kwargs)
-            results = list(made) if isinstance(made, tuple) else [] if made is None else [made]
+            results = _results(outputs(*args, **kwargs))
             slot.append(_plan(forced, fill, on_triton or fill, results, args, kwargs))
             _, bound, replay = slot[0]
         if check_values:

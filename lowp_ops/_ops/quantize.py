@@ -80,6 +80,6 @@ register(
     'str rounding="nearest", Tensor? valid_rows=None, Tensor? seed=None) '
     "-> (Tensor codes, Tensor scale)",
     outputs,
-    planned(outputs, fill),
+    planned(outputs, fill, native="quantize"),
 )
 seeds.draw_in_graphs("hifloat8_quantize")
