@@ -23,7 +23,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("connect", [](py::handle tensor_type, const py::function& address_of) {
     set_tensor_type(tensor_type);
     stable::connect([&](const char* name) { return address_of(name).cast<uintptr_t>(); });
-    stable::implement("_cpu_linear", linear);
+    stable::implement("_cpu_frozen", frozen_linear);
+    stable::implement("_cpu_tensorwise", tensorwise_linear);
   });
   module.def("native_op", native_op);
 

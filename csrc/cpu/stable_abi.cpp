@@ -1,5 +1,6 @@
 #include "cpu/stable_abi.h"
 
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -85,6 +86,12 @@ DType dtype_of(Value value) {
     if (torch.dtypes[i] == int32_t(value)) return DType(i);
   }
   throw std::invalid_argument("a type must be float32, bfloat16, float16 or uint8");
+}
+
+double float_of(Value value) {
+  double result;
+  std::memcpy(&result, &value, sizeof result);
+  return result;
 }
 
 Owned::Owned(std::optional<Value> value) : handle_(reinterpret_cast<void*>(value.value_or(0))) {}

@@ -20,6 +20,7 @@ void implement(const char* op, Kernel kernel);
 
 std::optional<Value> take_optional(Value value);
 DType dtype_of(Value value);
+double float_of(Value value);
 
 // Keeps a dense CPU tensor alive.
 class Owned {

@@ -17,6 +17,7 @@ from lowp_ops._ops import (
     moved,
     quantize,
     recompute,
+    tensorwise_linear,
     widened,
 )
 
@@ -35,6 +36,7 @@ __all__ = [
     "moved",
     "quantize",
     "recompute",
+    "tensorwise_linear",
     "widened",
 ]
 

@@ -1,4 +1,4 @@
-"""`_frozen_linear` and `_cpu_linear`, private ops: a frozen layer's quantize and matmul as one call.
+"""`_frozen_linear` and `_cpu_frozen`, private ops: a frozen layer's quantize and matmul as one call.
 
 With few tokens, the host's share of two public ops is more than the work.
 """
@@ -168,9 +168,9 @@ register(
 )
 # Loading the `cpu` backend gives this one a kernel that never enters Python.
 register(
-    "_cpu_linear(Tensor x, Tensor codes, Tensor scale, Tensor? input_scale, Tensor? bias, "
+    "_cpu_frozen(Tensor x, Tensor codes, Tensor scale, Tensor? input_scale, Tensor? bias, "
     "int activations, ScalarType? out_dtype=None) -> Tensor",
     _cpu_outputs,
     planned(_cpu_outputs, _cpu_fill),
 )
-_op, _cpu_op = _lowp._frozen_linear.default, _lowp._cpu_linear.default
+_op, _cpu_op = _lowp._frozen_linear.default, _lowp._cpu_frozen.default

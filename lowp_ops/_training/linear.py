@@ -15,7 +15,7 @@ from lowp_ops._ops.row_groups import Groups
 from lowp_ops._quantized import widened
 from lowp_ops._quantized.convolution import Convolution
 from lowp_ops._quantized.tensor import QuantizedTensor
-from lowp_ops._training import autocast, saved, seeded
+from lowp_ops._training import autocast, saved, seeded, tensorwise
 from lowp_ops._training.convolving import Convolving
 from lowp_ops._training.function import Gradients
 from lowp_ops._training.strategy import LinearStrategy, strategy_or_default
@@ -85,6 +85,11 @@ class _Trained(NamedTuple):
 
     def forward(self, ctx: Any, *tensors: Any) -> Tensor:
         x, weight, bias, group_list, _, _ = tensors
+        if (
+            group_list is None
+            and (out := tensorwise.forward(ctx, self, x, weight, bias)) is not None
+        ):
+            return out
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
         out, left, right, seed = self.output(
             x, weight, bias, group_list, needs_dw, needs_dx and self.keep_weight
@@ -139,7 +144,10 @@ def _apply(
     with autocast.disabled(x):
         # A Function's needs_input_grad ignores no_grad, and would make forms that nothing reads.
         if not torch.is_grad_enabled():
-            return products.output(x, weight, bias, group_list)[0]
+            out = (
+                tensorwise.forward(None, products, x, weight, bias) if group_list is None else None
+            )
+            return products.output(x, weight, bias, group_list)[0] if out is None else out
         if torch.compiler.is_compiling():
             read_floats(strategy.strategy if isinstance(strategy, Convolving) else strategy)
         return project(x, weight, bias, group_list, None, None, products)

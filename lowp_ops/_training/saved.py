@@ -18,7 +18,7 @@ Kept = QuantizedTensor | Tensor | None  # a plain tensor is a weight to be quant
 _Slots = Sequence[Tensor | None]
 
 
-class _Description(NamedTuple):
+class Description(NamedTuple):
     cls: type[QuantizedTensor]
     shape: torch.Size
     dtype: torch.dtype
@@ -28,17 +28,17 @@ class _Description(NamedTuple):
 
 def _take_apart(
     kept: Kept, row: bool, seed: Tensor | None = None
-) -> tuple[_Description | None, _Slots]:
+) -> tuple[Description | None, _Slots]:
     if not isinstance(kept, QuantizedTensor):
         return None, (kept, None if kept is None else seed, None, None)
-    description = _Description(type(kept), kept.shape, kept.dtype, kept.quantizer, kept.qtype)
+    description = Description(type(kept), kept.shape, kept.dtype, kept.quantizer, kept.qtype)
     # A format of the user's own may have only one form, for every use.
     if kept.col_data is None or (row and kept.row_data is not None):
         return description, (kept.row_data, kept.row_scale, None, None)
     return description, (None, None, kept.col_data, kept.col_scale)
 
 
-def _rebuild(description: _Description | None, slots: _Slots) -> Kept:
+def _rebuild(description: Description | None, slots: _Slots) -> Kept:
     if description is None:
         return slots[0]
     # A subclass's own __init__ may not take a qtype.
