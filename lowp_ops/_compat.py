@@ -81,6 +81,7 @@ tree_leaves = needed(f"{_PYTREE}:tree_leaves", _NESTED)
 tree_map_only = needed(f"{_PYTREE}:tree_map_only", _NESTED)
 forward_hooks_of = needed_attribute("_forward_hooks", "watch for layers that are never called")
 forward_pre_hooks_of = needed_attribute("_forward_pre_hooks", "spread experts across ranks")
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"  # in `vars(module)`
 base_of = needed_attribute("_base", _COMPRESS)
 version_of = needed_attribute("_version", _COMPRESS)
 top_saved_tensors_hooks: Callable[[bool], tuple[Any, Any] | None] = needed(
@@ -107,6 +108,11 @@ any_requires_grad = optional(
     "torch:_C._any_requires_grad",
     lambda *args: any(getattr(each, "requires_grad", False) for each in args),
     "each matmul takes a little longer to start",
+)
+empty_on_cpu = optional(  # what compiled code allocates with, in half the time
+    "torch:_C._dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+    "each op takes a little longer to start",
 )
 
 

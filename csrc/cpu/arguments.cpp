@@ -42,10 +42,13 @@ std::optional<DType> dtype_of(const Described& tensor) {
   }
 }
 
-py::object call(py::handle object, PyObject* method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method);
+py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+py::object call(py::handle object, PyObject* method) {
+  return owned(PyObject_CallMethodNoArgs(object.ptr(), method));
 }
 
 bool fits_its_storage(const Tensor& tensor, py::handle object) {
@@ -94,6 +97,10 @@ bool Arguments::read(PyObject* const* objects, size_t count) {
     sign(char(tensor->dtype), tensor->sizes.data(), tensor->sizes.size() * sizeof(int64_t));
   }
   return true;
+}
+
+py::object Arguments::pass_to(py::handle function) const {
+  return owned(PyObject_Vectorcall(function.ptr(), objects_, count_, nullptr));
 }
 
 bool Arguments::sign(PyObject* object) {

@@ -25,6 +25,8 @@ class Arguments {
   // All that the op's checks and its results' shapes depend on.
   const std::string& signature() const { return signature_; }
 
+  pybind11::object pass_to(pybind11::handle function) const;
+
   // The dispatcher leaves out the last arguments where they equal their defaults.
   bool has(size_t index) const { return index < count_ && objects_[index] != Py_None; }
   template <class Value>

@@ -85,13 +85,14 @@ void frozen_linear(stable::Value* stack, uint64_t, uint64_t) {
           "static activations, and no others, take one float32 as input_scale");
   const DType dtype = result_type(out_dtype, a);
 
-  Sizes sizes = std::move(args.a.sizes);
+  Sizes& sizes = args.a.sizes;
   int64_t m = 1;
   for (size_t i = 0; i + 1 < sizes.size(); ++i) m *= sizes[i];
   sizes.back() = n;
   Owned out(dtype, sizes);
-  args.a = matrix(a.data, a.dtype, m, k);
-  args.out = matrix(out.view()->data, dtype, m, n);
+  args.a.sizes = {m, k};
+  args.a.strides = {k, 1};
+  args.out = matrix(out.data(), dtype, m, n);
   const auto memory = round_input(args, activations);
   matmul(args);
   stack[0] = out.release();

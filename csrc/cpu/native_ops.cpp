@@ -1,6 +1,7 @@
 #include "cpu/native_ops.h"
 
 #include <map>
+#include <unordered_map>
 
 #include "cpu/arguments.h"
 #include "cpu/codec.h"
@@ -72,48 +73,57 @@ const std::map<std::string, Kernel> kKernels = {
     {"matmul", {always, run_matmul}},
 };
 
-class NativeOp {
- public:
-  NativeOp(Kernel kernel, py::object plan, size_t most_plans)
-      : kernel_(kernel), plan_(std::move(plan)), most_plans_(most_plans) {}
+struct NativeOp {
+  Kernel kernel;
+  py::object plan;
+  size_t most_plans;
+  std::unordered_map<std::string, py::tuple> plans = {};  // the GIL guards it
 
-  py::object operator()(const py::args& objects) {
-    Arguments args;
-    if (!args.read(PySequence_Fast_ITEMS(objects.ptr()), objects.size()) || !kernel_.suits(args)) {
-      return py::none();
-    }
-    const py::tuple allocators = allocators_for(args.signature(), objects);
-    py::tuple made(allocators.size());
-    Results results;
-    for (size_t i = 0; i < made.size(); ++i) {
-      const py::object result = allocators[i]();
-      made[i] = result;
-      results.at(i) = read_tensor(result).value();
-    }
-    kernel_.run(args, results);
-    return made.size() == 1 ? py::object(made[0]) : py::object(made);
-  }
-
- private:
-  py::tuple allocators_for(const std::string& signature, const py::args& objects) {
-    if (const auto found = plans_.find(signature); found != plans_.end()) return found->second;
-    const py::tuple allocators = plan_(*objects);
-    if (plans_.size() >= most_plans_) plans_.clear();
-    plans_.emplace(signature, allocators);
+  py::tuple allocators_for(const Arguments& args) {
+    if (const auto found = plans.find(args.signature()); found != plans.end()) return found->second;
+    const py::tuple allocators = args.pass_to(plan);
+    if (plans.size() >= most_plans) plans.clear();
+    plans.emplace(args.signature(), allocators);
     return allocators;
   }
 
-  Kernel kernel_;
-  py::object plan_;
-  size_t most_plans_;
-  std::unordered_map<std::string, py::tuple> plans_;  // the GIL guards it
+  py::object operator()(PyObject* const* objects, size_t count) {
+    Arguments args;
+    if (!args.read(objects, count) || !kernel.suits(args)) return py::none();
+    const py::tuple allocators = allocators_for(args);
+    std::array<py::object, 2> made;
+    Results results;
+    for (size_t i = 0; i < allocators.size(); ++i) {
+      made.at(i) = allocators[i]();
+      results[i] = read_tensor(made[i]).value();
+    }
+    kernel.run(args, results);
+    return made[1] ? py::make_tuple(made[0], made[1]) : made[0];
+  }
 };
+
+// pybind11's own way to call a function would add a tenth to a small op.
+PyObject* call_op(PyObject* capsule, PyObject* const* objects, Py_ssize_t count) try {
+  auto& op = *static_cast<NativeOp*>(PyCapsule_GetPointer(capsule, nullptr));
+  return op(objects, count).release().ptr();
+} catch (py::error_already_set& error) {
+  error.restore();
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+
+PyMethodDef method = {"native_op", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_op)),
+                      METH_FASTCALL, nullptr};
 
 }  // namespace
 
 py::object native_op(const std::string& name, py::object plan, size_t most_plans) {
-  return py::cpp_function([op = NativeOp(kKernels.at(name), std::move(plan), most_plans)](
-                              const py::args& args) mutable { return op(args); });
+  const py::capsule op(new NativeOp{kKernels.at(name), std::move(plan), most_plans},
+                       [](void* each) { delete static_cast<NativeOp*>(each); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, op.ptr()));
 }
 
 }  // namespace lowp

@@ -109,6 +109,10 @@ Owned::Owned(DType dtype, const Sizes& sizes) {
 
 void Owned::Delete::operator()(void* handle) const { torch.drop(handle); }
 
+char* Owned::data() const {
+  return static_cast<char*>(const_cast<void*>(get(torch.data, handle_.get())));
+}
+
 std::optional<Tensor> Owned::view() const {
   void* const handle = handle_.get();
   if (!handle) return std::nullopt;
@@ -119,7 +123,7 @@ std::optional<Tensor> Owned::view() const {
   if (tensor.storage_needed(get(torch.offset, handle)) > get(torch.storage_bytes, handle)) {
     throw std::invalid_argument("a tensor's storage has been freed or shrunk");
   }
-  tensor.data = static_cast<char*>(const_cast<void*>(get(torch.data, handle)));
+  tensor.data = data();
   return tensor;
 }
 

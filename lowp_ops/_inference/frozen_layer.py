@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from lowp_ops._formats import BY_DTYPE, FORMATS, qhifloat8
+from lowp_ops._inference import shortcut
 from lowp_ops._inference.frozen_products import rounded_input
 from lowp_ops._inference.frozen_weight import MOVED_TAG, FrozenWeight, move, move_back
 from lowp_ops._inference.read_only import ReadOnlyWeight, refuse_change
@@ -16,7 +18,7 @@ from lowp_ops._models.states import Opened, Part, Sharing, Switched, float_class
 from lowp_ops._ops.frozen_linear import as_rows
 from lowp_ops._ops.row_groups import Groups
 from lowp_ops._quantized.tensor import QuantizedTensor
-from lowp_ops.nn._idle import IDLE, note_call
+from lowp_ops.nn._idle import IDLE
 
 CHILD_PREFIX = "frozen_"
 CALIBRATION = "_hifloat8_calibration"  # the attribute that holds a layer's, until it is frozen
@@ -83,9 +85,12 @@ class FrozenLayer(Switched):
     def _project(
         self, name: str, x: Tensor, bias: Tensor | None, sharing: Sharing = None, part: Part = None
     ) -> Tensor:
-        note_call(self)
-        children: Any = self._modules
-        return children[CHILD_PREFIX + name](x, bias, sharing, part)  # type: ignore[no-any-return]
+        frozen: Any = self._modules[CHILD_PREFIX + name]
+        if not is_compiling():  # a checkpointed region may have no side effects
+            self.__dict__.pop(IDLE, None)
+            if sharing is part is None and (out := shortcut.multiply(frozen, x, bias)) is not None:
+                return out
+        return frozen(x, bias, sharing, part)  # type: ignore[no-any-return]
 
     def _rounded_input(
         self, name: str, x: Tensor, sharing: Sharing
@@ -107,7 +112,7 @@ class FrozenLayer(Switched):
 
     def _read(self, name: str) -> Tensor:
         frozen, turn = self._frozen_weights()[name], self._kind.weights(self)[name].as_stored
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return turn(frozen.dequantize())
         like = turn(frozen.codes)
         return ReadOnlyWeight(lambda: turn(frozen.dequantize()), like, frozen.float_type)

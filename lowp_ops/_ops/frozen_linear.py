@@ -1,4 +1,4 @@
-"""`_frozen_linear` and `_cpu_frozen`, private ops: a frozen layer's quantize and matmul as one call.
+"""`_frozen_linear` and `_cpu_frozen`, private ops: a frozen layer's forward as one call.
 
 With few tokens, the host's share of two public ops is more than the work.
 """
@@ -19,7 +19,7 @@ from lowp_ops._ops.plans import planned
 from lowp_ops._ops.product import product
 from lowp_ops._ops.row_groups import Groups
 
-_MODES = (None, "row", "tensor", "static")  # as in csrc/cpu/linear.cpp
+MODES = (None, "row", "tensor", "static")  # as in csrc/cpu/linear.cpp
 
 _lowp = torch.ops.lowp
 
@@ -87,9 +87,11 @@ def frozen_linear(
             and codes.dtype == torch.uint8
             and not in_forward_mode()
         ):
-            mode = _MODES.index(activations)
+            mode = MODES.index(activations)
             try:
-                out: Tensor = _cpu_op(x.contiguous(), codes, scale, input_scale, bias, mode, dtype)
+                out: Tensor = cpu_frozen(
+                    x.contiguous(), codes, scale, input_scale, bias, mode, dtype
+                )
                 return out
             except (RuntimeError, ValueError):
                 pass  # the public ops say better what is wrong
@@ -143,11 +145,11 @@ def _fill(
 
 
 def _cpu_outputs(*args: Any) -> Tensor:
-    return _outputs(*args[:5], _MODES[args[5]], *args[6:])
+    return _outputs(*args[:5], MODES[args[5]], *args[6:])
 
 
 def _cpu_fill(backend: Any, out: Tensor, *args: Any) -> None:
-    _fill(backend, out, *args[:5], _MODES[args[5]], *args[6:])
+    _fill(backend, out, *args[:5], MODES[args[5]], *args[6:])
 
 
 def _on_triton(planner: Any, *args: Any) -> None:
@@ -173,4 +175,4 @@ register(
     _cpu_outputs,
     planned(_cpu_outputs, _cpu_fill),
 )
-_op, _cpu_op = _lowp._frozen_linear.default, _lowp._cpu_frozen.default
+_op, cpu_frozen = _lowp._frozen_linear.default, _lowp._cpu_frozen.default

@@ -2,7 +2,7 @@
 
 A signature is all that those three depend on: the shapes, strides, types, devices and alignment of
 the tensors, the other arguments, and the forced backend. It holds no tensor and no address.
-The usual calls on the CPU take the same steps in csrc/cpu/native_ops.cpp, in a fraction of the time.
+The usual calls on the CPU take the same steps, much faster, in csrc/cpu/native_ops.cpp.
 """
 
 import functools
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowp_ops import _backends
-from lowp_ops._compat import in_forward_mode
+from lowp_ops._compat import empty_on_cpu, in_forward_mode
 from lowp_ops._ops.library import check_storage
 
 # A model needs a few dozen for each token count.
@@ -43,13 +43,11 @@ def _results(made: Any) -> list[Tensor]:
     return list(made) if isinstance(made, tuple) else [] if made is None else [made]
 
 
-def _allocators(results: list[Tensor]) -> list[Callable[[], Tensor]]:
-    return [
-        functools.partial(
-            torch.empty_strided, each.shape, each.stride(), dtype=each.dtype, device=each.device
-        )
-        for each in results
-    ]
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    layout = tuple(like.shape), like.stride()
+    if like.is_cpu:
+        return functools.partial(empty_on_cpu, *layout, like.dtype)
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
 @functools.cache
@@ -59,7 +57,7 @@ def _native(name: str, outputs: Callable[..., Any], forced: str | None) -> Any:
         return None
     backend: Any = _backends.load("cpu")
     return backend.native_op(
-        name, lambda *args: tuple(_allocators(_results(outputs(*args)))), MOST_PLANS
+        name, lambda *args: tuple(map(_allocator, _results(outputs(*args)))), MOST_PLANS
     )
 
 
@@ -73,7 +71,7 @@ def _plan(
 ) -> _Plan:
     name = _backends.choose(forced, (results or args)[0].device.type)
     backend: Any = _backends.load(name)
-    allocators = _allocators(results)
+    allocators = [_allocator(each) for each in results]
     if name == "triton":
         return _Plan(allocators, None, backend.record(on_triton, *results, *args, **kwargs))
     return _Plan(allocators, functools.partial(fill, backend), None)
