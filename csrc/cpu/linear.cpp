@@ -60,12 +60,13 @@ std::unique_ptr<float[]> round_input(MatmulArgs& args, uint64_t activations) {
 }  // namespace
 
 void frozen_linear(stable::Value* stack, uint64_t, uint64_t) {
-  const Owned x(stack[0]), codes(stack[1]), scale(stack[2]);
+  Owned x(stack[0]);
+  const Owned codes(stack[1]), scale(stack[2]);
   const Owned input_scale(take_optional(stack[3])), bias(take_optional(stack[4]));
   const uint64_t activations = stack[5];
   const std::optional<stable::Value> out_dtype = take_optional(stack[6]);
 
-  MatmulArgs args = {x.view().value(),
+  MatmulArgs args = {x.contiguous_view(),
                      codes.view().value(),
                      input_scale.view(),
                      scale.view(),
@@ -75,8 +76,8 @@ void frozen_linear(stable::Value* stack, uint64_t, uint64_t) {
   const Tensor &a = args.a, &b = args.b;
   require(b.dtype == DType::kCodes && b.sizes.size() == 2, "codes must be a uint8 matrix");
   const int64_t n = b.sizes[0], k = b.sizes[1];
-  require(!is_coded(a.dtype) && a.is_contiguous() && !a.sizes.empty() && a.sizes.back() == k,
-          "x must hold contiguous floats, with the input features last");
+  require(!is_coded(a.dtype) && !a.sizes.empty() && a.sizes.back() == k,
+          "x must hold floats, with the input features last");
   require(args.b_scale && is_scale_of(*args.b_scale, b), "scale does not fit the codes");
   check_bias(args.bias, n);
   require(activations == kStatic

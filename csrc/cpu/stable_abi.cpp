@@ -20,6 +20,7 @@ struct {
   int32_t (*implement)(void* library, const char* op, Kernel kernel, uint64_t version);
   int32_t (*empty)(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype,
                    int32_t device_type, int32_t device_index, void** tensor);
+  int32_t (*copy)(void* target, void* source, int32_t non_blocking);
   int32_t (*drop)(void* tensor);
   Getter<int64_t> rank, offset, storage_bytes;
   Getter<const int64_t*> sizes, strides;
@@ -55,6 +56,7 @@ void connect(const std::function<uintptr_t(const char*)>& address_of) {
   find(torch.new_library, "aoti_torch_library_init_impl");
   find(torch.implement, "torch_library_impl");
   find(torch.empty, "aoti_torch_empty_strided");
+  find(torch.copy, "aoti_torch_copy_");
   find(torch.drop, "aoti_torch_delete_tensor_object");
   find(torch.rank, "aoti_torch_get_dim");
   find(torch.offset, "aoti_torch_get_storage_offset");
@@ -125,6 +127,15 @@ std::optional<Tensor> Owned::view() const {
   }
   tensor.data = data();
   return tensor;
+}
+
+Tensor Owned::contiguous_view() {
+  Tensor tensor = view().value();
+  if (tensor.is_contiguous()) return tensor;
+  Owned copy(tensor.dtype, tensor.sizes);
+  check(torch.copy(copy.handle_.get(), handle_.get(), 0));
+  handle_.swap(copy.handle_);
+  return *view();
 }
 
 }  // namespace lowp::stable

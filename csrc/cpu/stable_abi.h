@@ -31,6 +31,7 @@ class Owned {
   // Throws if its type is unknown to the kernels, or its storage has been freed or shrunk.
   std::optional<Tensor> view() const;
   char* data() const;
+  Tensor contiguous_view();  // of a copy, if need be
   Value release() { return reinterpret_cast<Value>(handle_.release()); }
 
  private:

@@ -89,9 +89,7 @@ def frozen_linear(
         ):
             mode = MODES.index(activations)
             try:
-                out: Tensor = cpu_frozen(
-                    x.contiguous(), codes, scale, input_scale, bias, mode, dtype
-                )
+                out: Tensor = cpu_frozen(x, codes, scale, input_scale, bias, mode, dtype)
                 return out
             except (RuntimeError, ValueError):
                 pass  # the public ops say better what is wrong

@@ -30,5 +30,7 @@ def test_each_argument(ops, label):
             message = (
                 rf"{label.split()[0]}: {name} needs \d+ bytes of storage, but has {bytes_left}"
             )
+            if label.startswith("_cpu_"):  # a layer then names the argument: test_native_layers.py
+                message = "freed or shrunk"
             with pytest.raises(ValueError, match=message):
                 op(**changed)

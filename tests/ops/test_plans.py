@@ -61,7 +61,7 @@ def test_a_backend_that_is_forced_during_a_call_gets_no_plan_of_another(monkeypa
 
 def test_plans_are_bounded():
     for size in range(plans.MOST_PLANS + 9):
-        LOWP.hifloat8_encode(torch.empty(size))
+        LOWP.hifloat8_encode(torch.empty(size), saturate=False)
     assert plans._slot.cache_info().currsize == plans.MOST_PLANS
 
 

@@ -31,6 +31,7 @@ def calls(in_place=False):
     frozen = dict(x=torch.randn(2, 2, 6).transpose(0, 1), codes=codes(5, 6), scale=scale(5, 1))
     frozen |= dict(input_scale=scale(1, 1), bias=torch.randn(5), activations="static")
     frozen_experts = dict(x=x, codes=experts["b"], scale=experts["b_scale"], bias=experts["bias"])
+    trained = dict(x=x, weight=experts["b_scale"][0].expand(5, 6) * x[0], bias=frozen["bias"])
     coded = dict(out_dtype=torch.float32, group_list=None, group_list_type=0)
     integers = {name: by_codes[name].view(torch.int8) // 16 for name in "ab"}
     float8_experts = dict(a=x, a_scale=None, b=torch.randn(3, 5, 6).to(torch.float8_e4m3fn))
@@ -54,6 +55,8 @@ def calls(in_place=False):
         "_matmul_widened": grouped | values | dict(out_dtype=None),
         "_frozen_linear": frozen,
         "_frozen_linear grouped": frozen | frozen_experts | dict(group_list=ends),
+        "_cpu_frozen": frozen | dict(activations=3),
+        "_cpu_tensorwise": trained | dict(x_target=15.0, weight_target=224.0),
         "_group_sum": dict(rows=x, group_list=ends, group_list_type=0),
         "_close_gaps": dict(bits=x.view(torch.int32)),
         "_open_gaps": dict(bits=x.view(torch.int32), highest=highest),
