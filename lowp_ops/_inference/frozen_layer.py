@@ -88,7 +88,8 @@ class FrozenLayer(Switched):
         frozen: Any = self._modules[CHILD_PREFIX + name]
         if not is_compiling():  # a checkpointed region may have no side effects
             self.__dict__.pop(IDLE, None)
-            if sharing is part is None and (out := shortcut.multiply(frozen, x, bias)) is not None:
+            is_dense = sharing is None and part is None
+            if is_dense and (out := shortcut.multiply(frozen, x, bias)) is not None:
                 return out
         return frozen(x, bias, sharing, part)  # type: ignore[no-any-return]
 

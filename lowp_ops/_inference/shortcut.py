@@ -51,7 +51,6 @@ def multiply(frozen: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
         return None
     mode = MODES.index(own["activations"])
     try:
-        out: Tensor = cpu_frozen(x, codes, held["scale"], held["input_scale"], bias, mode)
+        return cpu_frozen(x, codes, held["scale"], held["input_scale"], bias, mode)
     except (RuntimeError, ValueError, TypeError):
         return None  # the long way says better what is wrong
-    return out

@@ -4,6 +4,7 @@ With few tokens, the host's share of two public ops is more than the work.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def frozen_linear(
     kind: int,
 ) -> Tensor:
     """Without a gradient. A `dtype` of None means that of x. Codes in e4m3 are moved HiF8."""
-    op: Any = composed
+    op: Callable[..., Tensor] = composed
     if _backends.may_fuse(x) and (type(codes) is Tensor or issubclass(type(codes), Parameter)):
         if _backends.is_tritons(x):
             op = _op
@@ -89,12 +90,10 @@ def frozen_linear(
         ):
             mode = MODES.index(activations)
             try:
-                out: Tensor = cpu_frozen(x, codes, scale, input_scale, bias, mode, dtype)
-                return out
+                return cpu_frozen(x, codes, scale, input_scale, bias, mode, dtype)
             except (RuntimeError, ValueError):
                 pass  # the public ops say better what is wrong
-    out = op(x, codes, scale, input_scale, bias, activations, dtype, group_list, kind)
-    return out
+    return op(x, codes, scale, input_scale, bias, activations, dtype, group_list, kind)
 
 
 def _outputs(
@@ -142,12 +141,16 @@ def _fill(
     out.copy_(composed(detached(x), codes, scale, input_scale, bias, activations, *rest))
 
 
+def _with_named_mode(args: tuple[Any, ...]) -> list[Any]:
+    return [*args[:5], MODES[args[5]], *args[6:]]
+
+
 def _cpu_outputs(*args: Any) -> Tensor:
-    return _outputs(*args[:5], MODES[args[5]], *args[6:])
+    return _outputs(*_with_named_mode(args))
 
 
 def _cpu_fill(backend: Any, out: Tensor, *args: Any) -> None:
-    _fill(backend, out, *args[:5], MODES[args[5]], *args[6:])
+    _fill(backend, out, *_with_named_mode(args))
 
 
 def _on_triton(planner: Any, *args: Any) -> None:
@@ -173,4 +176,5 @@ register(
     _cpu_outputs,
     planned(_cpu_outputs, _cpu_fill),
 )
-_op, cpu_frozen = _lowp._frozen_linear.default, _lowp._cpu_frozen.default
+_op = _lowp._frozen_linear.default
+cpu_frozen: Callable[..., Tensor] = _lowp._cpu_frozen.default

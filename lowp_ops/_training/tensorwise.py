@@ -3,6 +3,7 @@
 On a small layer, the way through the hooks and three public ops takes three times as long.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from lowp_ops._training.saved import Description
 from lowp_ops._training.strategy import HiFloat8LinearStrategy, LinearStrategy
 from lowp_ops._training.strategy_calls import is_stock
 
-_op = torch.ops.lowp._cpu_tensorwise.default
+_op: Callable[..., tuple[Tensor, ...]] = torch.ops.lowp._cpu_tensorwise.default
 _ABSENT = None, None
 
 
@@ -55,7 +56,6 @@ def forward(
     if layout != "NT" or not _serves(strategy, x, weight):
         return None
     for_x, for_weight = strategy.input_quantizer, strategy.weight_quantizer
-    out: Tensor
     try:
         out, *buffers = _op(x, weight, bias, for_x.fp8_max, for_weight.fp8_max, dtype)
     except (RuntimeError, ValueError):

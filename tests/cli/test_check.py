@@ -5,6 +5,7 @@ from lowp_ops import _backends
 from lowp_ops._backends import reference
 from lowp_ops._cli import conformance, main
 from lowp_ops._cli.conformance.compare import REFERENCE
+from lowp_ops._ops import plans
 
 
 @pytest.fixture
@@ -25,6 +26,12 @@ def test_the_cpu_backend_passes_every_case(capsys):
     assert {line.split()[0] for line in passed} == ops
 
 
+@pytest.fixture
+def through_python(monkeypatch):
+    """So that every call reaches the functions that a test replaces."""
+    monkeypatch.setattr(plans, "_native", lambda *_: None)
+
+
 def spoil(monkeypatch, op, change, place=-1):
     backend = _backends.load("cpu")
     kernel = getattr(backend, op)
@@ -36,6 +43,7 @@ def spoil(monkeypatch, op, change, place=-1):
     monkeypatch.setattr(backend, op, spoiled)
 
 
+@pytest.mark.usefixtures("through_python")
 def test_each_wrong_op_fails_with_its_first_element(small_cases, monkeypatch, capsys):
     spoil(monkeypatch, "encode", lambda codes: codes.view(-1)[5:7].bitwise_xor_(1), -2)
     spoil(monkeypatch, "adamw_step", lambda param: param.neg_(), 0)
@@ -49,6 +57,7 @@ def test_each_wrong_op_fails_with_its_first_element(small_cases, monkeypatch, ca
     assert "cases failed on the 'cpu' backend" in errors
 
 
+@pytest.mark.usefixtures("through_python")
 def test_multiplying_by_a_reciprocal_fails_each_division_case(monkeypatch, capsys):
     def encode(x, scale, rounding, saturate, codes, seed=None):
         # In float64 the reciprocal neither overflows nor flushes, so only its 24 bits are at fault.
@@ -69,6 +78,7 @@ def test_multiplying_by_a_reciprocal_fails_each_division_case(monkeypatch, capsy
     assert capsys.readouterr().out.count("codes differ") == len(divisions) == 4
 
 
+@pytest.mark.usefixtures("through_python")
 def test_unwritten_output_and_exceptions_fail(small_cases, monkeypatch, capsys):
     monkeypatch.setattr(_backends.load("cpu"), "amax", lambda *_: None)
     spoil(monkeypatch, "matmul", lambda out: 1 / 0)

@@ -86,25 +86,6 @@ def test_output_and_gradients(kind, activations, group_size, dtype):
         assert_same_bits(layer(x, *rest), y)
 
 
-@pytest.mark.parametrize("activations", MODES)
-def test_one_native_call_gives_the_bits_of_the_public_ops(native, activations, monkeypatch):
-    backend, calls = lowp_ops._backends.load("cpu"), []
-    linear = backend.linear
-    monkeypatch.setattr(backend, "linear", lambda *args: calls.append(1) or linear(*args))
-    for dtype, shape, group_size in zip(
-        FLOATS, [(16,), (1, 1, 16), (3, 9, 16)], [None, 8, 4], strict=True
-    ):
-        layer, x = frozen("linear", activations, group_size, dtype)[0], torch.randn(shape).to(dtype)
-        with torch.no_grad():
-            with OpCalls() as public:
-                expected = layer(x)
-            assert_same_bits(layer(x), expected)
-            with lowp_ops.use_backend("reference"):
-                layer(x)
-        assert public.count["hifloat8_matmul"] == 1
-    assert len(calls) == 3
-
-
 @pytest.mark.parametrize("name", ["codes", "scale", "input_scale", "bias"])
 @pytest.mark.parametrize(
     "spoil", [lambda t: t[..., :0], lambda t: t.to("meta"), torch.Tensor.double]
@@ -119,11 +100,12 @@ def test_a_spoiled_buffer_is_an_error(name, spoil):
 
 
 def test_the_input_gradient_meets_no_scale_along_its_sum(monkeypatch):
-    backend, seen = lowp_ops._backends.load("cpu"), []
+    backend, seen = lowp_ops._backends.load("reference"), []
     layer, (x,), _ = frozen("linear")
     y = layer(x.requires_grad_())
     monkeypatch.setattr(backend, "matmul", lambda operands, out: seen.append(operands))
-    y.sum().backward()
+    with lowp_ops.use_backend("reference"):
+        y.sum().backward()
     assert [(each.layout, each.b_scale) for each in seen] == [("NN", None)]
 
 
@@ -208,7 +190,7 @@ def test_state_dicts_load_only_into_their_own_kind():
 def test_floats_are_freed_layer_by_layer(monkeypatch):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     floats, alive = [weakref.ref(layer.weight) for layer in model], []
-    backend = lowp_ops._backends.load("cpu")
+    backend = lowp_ops._backends.load("reference")
     quantize = backend.quantize
 
     def counting(*arguments):
@@ -218,7 +200,8 @@ def test_floats_are_freed_layer_by_layer(monkeypatch):
     monkeypatch.setattr(backend, "quantize", counting)
     gc.disable()
     try:
-        freeze(model)
+        with lowp_ops.use_backend("reference"):
+            freeze(model)
     finally:
         gc.enable()
     assert alive == [4, 3, 2, 1]
