@@ -35,7 +35,7 @@ template <class Int>
 static constexpr Int times_step(Int value, Int magnitude) {
   const Int exponent = (magnitude >> 23) - 127;
   const Int distance = exponent < 0 ? -exponent : exponent;
-  for (int from = 3; from <= 15; from += from + 1) value += distance > from ? value : Int{};
+  for (int i = 0; i < 3; ++i) value += distance >= 4 << i ? value : Int{};
   return value;
 }
 

@@ -38,10 +38,15 @@ LOWP_INLINE void raise_maxima(uint32_t* maxima, Ints found, int64_t count) {
 
 template <DType kType>
 void amax_run(const char* x, int64_t size, int64_t ahead, uint32_t* maximum) {
+  constexpr int kStep = 2 * kChunk > kCacheLine ? 2 * kChunk : kCacheLine;
   Words even = {}, odd = {};
-  in_steps<2 * kChunk>(size * size_of(kType), [&](int64_t at, int64_t bytes) LOWP_INLINE_LAMBDA {
-    even = larger<kType>(even, load_magnitudes<kType>(x + at, bytes, ahead));
-    odd = larger<kType>(odd, load_magnitudes<kType>(x + at + kChunk, bytes - kChunk, ahead));
+  in_steps<kStep>(size * size_of(kType), [&](int64_t at, int64_t bytes) LOWP_INLINE_LAMBDA {
+    prefetch_lines<kStep>(x + at, ahead);
+    LOWP_UNROLL
+    for (int i = 0; i < kStep; i += kChunk) {
+      Words& largest = i / kChunk % 2 ? odd : even;
+      largest = larger<kType>(largest, load_bytes(x + at + i, bytes - i) & kMagnitudeBits<kType>);
+    }
   });
   *maximum = greater<uint32_t>(*maximum, max_lane(widened<kType>(larger<kType>(even, odd))));
 }
