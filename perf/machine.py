@@ -33,6 +33,9 @@ def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
     fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    if "CPU part" in fields:  # Linux gives no name for an Arm processor
+        maker, part = fields["CPU implementer"], fields["CPU part"]
+        return f"{platform.machine()} (implementer {maker}, part {part})"
     if "cpu family" not in fields:
         return platform.machine()
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"

@@ -17,6 +17,10 @@ struct Tier {
 
 std::vector<Tier> detect_tiers() {
   std::vector<Tier> found = {{"portable", &kPortableKernels}};
+#ifdef LOWP_NEON_TIER
+  // Advanced SIMD is all that it needs, and the AArch64 calling convention already requires that.
+  found.push_back({"neon", &kNeonKernels});
+#endif
 #ifdef LOWP_X86_TIERS
   // These builtins also check that the operating system saves the wider registers.
   __builtin_cpu_init();

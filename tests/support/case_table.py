@@ -21,6 +21,8 @@ class Target(NamedTuple):
 
 def processor_tiers():
     """What the processor should run, found without asking the code under test."""
+    if platform.machine() in ("aarch64", "arm64"):
+        return ["portable", "neon"]
     if platform.machine() != "x86_64":
         return ["portable"]
     flags = set(Path("/proc/cpuinfo").read_text().split())

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kLongRun = 1024;  // from here on, a run's ragged ends cost little
 constexpr int64_t kSpan = 4096;     // elements that a buffer on the stack covers
 
-constexpr bool kHasUncached = kLanes > 4;  // the portable tier stores as usual
+constexpr bool kHasUncached = kLanes > 4;  // the 128-bit tiers store as usual
 
 // Calls body(start, that part of the line, index of its first run) for each `span` elements.
 template <class Body>

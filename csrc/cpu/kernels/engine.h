@@ -127,7 +127,7 @@ struct Epilogue {
 };
 
 constexpr int kMaxTileRows = 8;
-constexpr int kMaxTilePanels = 3;
+constexpr int kMaxTilePanels = 6;
 
 // The kernels that read an operand as it is stored. `dot` and `axpy` go by [rows - 1]. Those of the
 // other formats work on `tile_rows` if given more than four, so `a`, its scales and the sums need

@@ -8,11 +8,12 @@ namespace {
 
 // Byte i of the result is byte order[i] of `bytes`. The portable tier has no such instruction,
 // and takes only rows that are in order already.
-constexpr bool kHasShuffle = kLanes > 4;
-#if LOWP_LANES > 4
-LOWP_INLINE Words shuffle_bytes(Words bytes, Words order);
-#else
+#ifdef LOWP_PORTABLE
+constexpr bool kHasShuffle = false;
 LOWP_INLINE Words shuffle_bytes(Words bytes, Words) { return bytes; }
+#else
+constexpr bool kHasShuffle = true;
+LOWP_INLINE Words shuffle_bytes(Words bytes, Words order);
 #endif
 
 // Where elements lie close together, one load and one shuffle pick several.

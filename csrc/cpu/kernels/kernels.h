@@ -22,6 +22,7 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels;
+extern const Kernels kNeonKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512BwKernels;
 extern const Kernels kAvx512Kernels;

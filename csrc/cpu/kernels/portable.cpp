@@ -1,5 +1,6 @@
 // Any processor: 128-bit compiler vectors (SSE2, NEON) and table look-ups for the codec.
 #define LOWP_LANES 4
+#define LOWP_PORTABLE
 #include "cpu/kernels/other_formats.h"
 #include "cpu/kernels/table.h"
 

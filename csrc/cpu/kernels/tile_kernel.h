@@ -7,6 +7,12 @@
 namespace lowp {
 namespace {
 
+// A tier that can multiply by one lane of a register specialises this.
+template <class Math>
+LOWP_INLINE Words broadcast_row(const uint32_t* a, int row, uint32_t mask) {
+  return splat(a[row] & mask);
+}
+
 // One step. Only the bits of `mask` in each word take part.
 template <class Math, int kRows, int kPanels>
 LOWP_INLINE void multiply_words(const uint32_t* a, const uint32_t* b, int64_t panel_stride,
@@ -16,7 +22,7 @@ LOWP_INLINE void multiply_words(const uint32_t* a, const uint32_t* b, int64_t pa
   for (int p = 0; p < kPanels; ++p) columns[p] = load<Words>(b + p * panel_stride) & mask;
   LOWP_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Words row = splat(a[r] & mask);
+    const Words row = broadcast_row<Math>(a, r, mask);
     LOWP_UNROLL
     for (int p = 0; p < kPanels; ++p) sums[r][p] = Math::multiply_add(sums[r][p], row, columns[p]);
   }
