@@ -3,6 +3,7 @@
 
 #define LOWP_LANES 8
 #include "cpu/kernels/shuffle_decode.h"
+#include "cpu/kernels/shuffle_dot.h"
 #include "cpu/kernels/shuffle_encode.h"
 #include "cpu/kernels/table.h"
 
@@ -90,8 +91,12 @@ Bytes with_sign(Bytes magnitudes, Bytes of) {
   return magnitudes | Bytes(_mm256_sign_epi8(__m256i(of & -128), __m256i(magnitudes)));
 }
 
-bool any_special(Bytes codes) {
-  return _mm256_movemask_epi8(__m256i((codes == -128) | ((codes & 0x7F) == hif8::kInf)));
+bool any_negative(Bytes bytes) { return _mm256_movemask_epi8(__m256i(bytes)); }
+
+Words in_widening_order(Words bytes) { return bytes; }
+
+Floats widen(const Register (&halves)[2], int i) {
+  return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(halves + i % 2)[i / 2]);
 }
 
 }  // namespace

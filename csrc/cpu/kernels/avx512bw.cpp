@@ -3,6 +3,7 @@
 #define LOWP_LANES 16
 #include "cpu/kernels/avx512_vectors.h"
 #include "cpu/kernels/shuffle_decode.h"
+#include "cpu/kernels/shuffle_dot.h"
 #include "cpu/kernels/shuffle_encode.h"
 #include "cpu/kernels/table.h"
 
@@ -25,11 +26,14 @@ Bytes with_sign(Bytes magnitudes, Bytes of) {
   return magnitudes == 0 ? magnitudes : magnitudes | (of & -128);
 }
 
-bool any_special(Bytes codes) {
-  const auto are = [](Bytes bytes, uint8_t code) LOWP_INLINE_LAMBDA {
-    return _mm512_cmpeq_epi8_mask(__m512i(bytes), _mm512_set1_epi8(code));
-  };
-  return !_kortestz_mask64_u8(are(codes, hif8::kNan), are(codes & 0x7F, hif8::kInf));
+bool any_negative(Bytes bytes) { return _mm512_movepi8_mask(__m512i(bytes)); }
+
+Words in_widening_order(Words bytes) {
+  return Words(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), __m512i(bytes)));
+}
+
+Floats widen(const Register (&halves)[2], int i) {
+  return _mm512_cvtph_ps(reinterpret_cast<const __m256i*>(halves)[i]);
 }
 
 }  // namespace

@@ -14,6 +14,12 @@ struct Rows {
   const char* codes[kWidth];
   const float* scales[kWidth];
   int64_t rows_ahead, bytes_ahead, scales_ahead;  // how far the prefetches lead, in bytes
+
+  // Where a chunk's prefetch goes. Near the end of a row, it moves on to the next.
+  LOWP_INLINE int64_t ahead_of(uint64_t chunk, const Block& b) const {
+    const int64_t later = chunk * kChunk + bytes_ahead;
+    return rows_ahead + (later < b.k ? later : later + b.stride - b.k);
+  }
 };
 
 LOWP_INLINE Floats scales_of(const float* row, const LaneScales& scales, int64_t index) {
@@ -30,10 +36,7 @@ LOWP_INLINE void dot_chunk(const Decoder& decoder, const ThinArgs& args, const L
                            Floats (&sums)[kRows][kWidth]) {
   constexpr int kVectors = 4 / Math::kDepth;
   constexpr bool kOnSums = kScales >= DotScales::kSumsOfB;
-  // Near the end of a row, the prefetches move on to the next.
-  const int64_t later = chunk * kChunk + b.bytes_ahead;
-  const int64_t ahead =
-      b.rows_ahead + (later < args.b.k ? later : later + args.b.stride - args.b.k);
+  const int64_t ahead = b.ahead_of(chunk, args.b);
   Words values[kWidth][kVectors];
   Floats factors[kWidth] = {};
   LOWP_UNROLL
@@ -78,6 +81,20 @@ LOWP_INLINE void dot_chunk(const Decoder& decoder, const ThinArgs& args, const L
   }
 }
 
+// The loop over the rows' whole registers of codes. A tier may specialize it.
+template <class Math, class Decoder, DotScales kScales, int kRows>
+class DotLoop {
+ public:
+  // The sums may take half of the registers.
+  static constexpr int kFit = kLanes / kRows, kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
+
+  LOWP_INLINE void run(const Decoder& decoder, const ThinArgs& args, const LaneScales& scales,
+                       Rows<kWidth>& b, int64_t chunks, Floats (&sums)[kRows][kWidth]) {
+    for (int64_t i = 0; i < chunks; ++i)
+      dot_chunk<Math, kScales>(decoder, args, scales, b, i, kChunk, sums);
+  }
+};
+
 // Over all kLanes registers, lane i of the result is the sum of register i's lanes.
 template <int kFirst, int kCount, int kRows, int kWidth>
 LOWP_INLINE Floats sum_each(const Floats (&sums)[kRows][kWidth]) {
@@ -94,9 +111,8 @@ LOWP_INLINE Floats sum_each(const Floats (&sums)[kRows][kWidth]) {
 
 template <class Math, class Decoder, DotScales kScales, int kRows>
 void dot_rows(const ThinArgs args, const LaneScales scales) {
-  // The sums may take half of the registers.
-  constexpr int kFit = kLanes / kRows;
-  constexpr int kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
+  DotLoop<Math, Decoder, kScales, kRows> loop;
+  constexpr int kWidth = decltype(loop)::kWidth;
   const Decoder decoder(args.b.dtype);
   const int64_t chunks = args.b.k / kChunk, tail = args.b.k % kChunk;
   const int64_t run = ceil_div(args.b.rows, kWidth);
@@ -126,8 +142,7 @@ void dot_rows(const ThinArgs args, const LaneScales scales) {
     Floats sums[kRows][kWidth] = {};
     // The tail goes first: after the loop, it would have GCC copy every sum on every step.
     if (tail) dot_chunk<Math, kScales>(decoder, args, scales, b, chunks, tail, sums);
-    for (int64_t i = 0; i < chunks; ++i)
-      dot_chunk<Math, kScales>(decoder, args, scales, b, i, kChunk, sums);
+    loop.run(decoder, args, scales, b, chunks, sums);
     float totals[kLanes];
     store(totals, sum_each<0, kLanes>(sums));
     LOWP_UNROLL

@@ -2,66 +2,23 @@
 #pragma once
 
 #include "cpu/kernels/other_formats.h"
-#include "cpu/kernels/shuffle_tables.h"
+#include "cpu/kernels/shuffle_halves.h"
 
 namespace lowp {
 namespace {
 
-// Decoding, by a code's bits 6 to 3. Within such a family the bfloat16 patterns rise evenly with
-// the low three bits, once those that count an exponent downwards are flipped.
-constexpr int family_flip(int family) {
-  return family >= 8 && (family & 2) ? (family >= 12 ? 6 : 4) : 0;
+void decode_chunk(Words codes, Words (&values)[4]) {
+  Halves halves;
+  HalfDecoder().decode</*kAlwaysMend=*/true>(codes, halves);
+  LOWP_UNROLL
+  for (int i = 0; i < 4; ++i) values[i] = Words(halves[i]);
 }
-constexpr int family_pattern(int family, int rank) {
-  return hif8::decode(family << 3 | (rank ^ family_flip(family))) >> 16;
-}
-constexpr int family_step(int family) {
-  return family_pattern(family, 2) - family_pattern(family, 1);
-}
-constexpr Table kFlip(family_flip);
-constexpr Table kStep(family_step);
-constexpr Table kFirstExponent([](int family) {
-  return ((family_pattern(family, 1) - family_step(family)) >> 7) - 127;
-});
 
-// Moves byte i of each word to where decode_arranged takes values[i] from.
+void decode_quads(Words codes, Words (&values)[4]) { decode_chunk(in_quad_order(codes), values); }
+
+// Moves byte i of each word to where decode_float8 takes values[i] from.
 constexpr Table kFromQuads([](int at) { return at % 8 / 2 * 4 + at / 8 * 2 + at % 2; });
 constexpr Table kFromRuns([](int at) { return (at / 8 * 2 + at % 2) * 4 + at % 8 / 2; });
-
-LOWP_INLINE Shorts with_specials(Shorts patterns, Shorts codes) {
-  patterns = (codes & 0x7F) == hif8::kInf ? (codes & 0x80) << 8 | 0x7F80 : patterns;
-  return (codes & 0xFF) == hif8::kNan ? Shorts{} + 0x7FC0 : patterns;
-}
-
-LOWP_INLINE void decode_arranged(Bytes codes, Words (&values)[4]) {
-  const Bytes zero = {};
-  const Bytes family = Bytes(Shorts(codes) >> 3) & 15;
-  const Bytes rank = (codes & 7) ^ kFlip[family];
-  const Bytes step = kStep[family];
-  const Bytes exponent = codes == 0 ? zero - 127 : kFirstExponent[family];
-  const Bytes sign_and_bias = (codes & -128) | 0x3F;
-  const bool rare = any_special(codes);
-  LOWP_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const auto pair = [&](Bytes low, Bytes high)
-                          LOWP_INLINE_LAMBDA { return interleave(half, low, high); };
-    // step * rank + 128 * exponent, plus the sign and bfloat16's bias of 0x3F80.
-    const Register unbiased = LOWP_MM(maddubs_epi16)(pair(step, zero + -128), pair(rank, exponent));
-    Shorts patterns = Shorts(LOWP_MM(add_epi16)(unbiased, pair(zero + -128, sign_and_bias)));
-    if (__builtin_expect(rare, 0)) patterns = with_specials(patterns, Shorts(pair(codes, zero)));
-    values[2 * half] = Words(patterns) << 16;
-    values[2 * half + 1] = Words(patterns) & 0xFFFF0000;
-  }
-}
-
-void decode_chunk(Words codes, Words (&values)[4]) {
-  const Register runs = Register(transpose_words<4>(codes));
-  decode_arranged(Bytes(LOWP_MM(shuffle_epi8)(runs, kFromRuns.vector())), values);
-}
-
-void decode_quads(Words codes, Words (&values)[4]) {
-  decode_arranged(Bytes(LOWP_MM(shuffle_epi8)(Register(codes), kFromQuads.vector())), values);
-}
 
 // A float8's bfloat16 pattern has a high byte that follows from bits 6 to 3, and a low byte that
 // follows from bits 3 to 0. Only the ends of the range break that rule. Adding kTurn to a code's

@@ -29,8 +29,6 @@ struct Planes {
   }
 };
 
-LOWP_INLINE Bytes plus(Bytes a, Bytes b) { return Bytes(UnsignedBytes(a) + UnsignedBytes(b)); }
-
 struct Quotients : Planes {
   static constexpr int8_t kLowest = hif8::kMinExponent - 2;  // this and all below round to zero
   Bytes special, exponent, mantissa;                         // the mantissa is in 128ths

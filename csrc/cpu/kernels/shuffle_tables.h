@@ -23,7 +23,10 @@ typedef __m512i Register;
 // These differ between the widths, so each tier's file defines them.
 LOWP_INLINE Bytes where_negative(Bytes condition, Bytes then, Bytes otherwise);
 LOWP_INLINE Bytes with_sign(Bytes magnitudes, Bytes of);  // zero has no sign
-LOWP_INLINE bool any_special(Bytes codes);                // NaN or infinite
+LOWP_INLINE bool any_negative(Bytes bytes);
+// `widen` gives quarter i of the float16 values that `interleave` made of bytes in this order.
+LOWP_INLINE Words in_widening_order(Words bytes);
+LOWP_INLINE Floats widen(const Register (&halves)[2], int i);
 
 struct Table {
   int8_t entries[kChunk] = {};  // 16 entries, once for each 128 bits
@@ -37,6 +40,16 @@ struct Table {
     return Bytes(LOWP_MM(shuffle_epi8)(vector(), Register(index)));
   }
 };
+
+// Keeps a value in a register. GCC would load it again for each use, or, if it is a constant,
+// rebuild it in three instructions.
+template <class Vector>
+LOWP_INLINE Vector kept(Vector value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
+LOWP_INLINE Bytes plus(Bytes a, Bytes b) { return Bytes(UnsignedBytes(a) + UnsignedBytes(b)); }
 
 LOWP_INLINE Bytes magnitude_of(Bytes value) { return Bytes(LOWP_MM(abs_epi8)(Register(value))); }
 
