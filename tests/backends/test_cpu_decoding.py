@@ -1,0 +1,50 @@
+"""The few-rows kernels decode common codes one way, and mend the rest, always or on demand."""
+
+import pytest
+import torch
+
+import oracle
+from oracle import exact
+
+CODES = torch.arange(256, dtype=torch.uint8)
+ONE = 0x08
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def product(native, a, b, scale, layout):
+    """Takes b as [N, K]."""
+    if layout == "NN":
+        b, scale = b.t().contiguous(), None if scale is None else scale.t().contiguous()
+    return native.matmul(a, b, None, scale, layout)
+
+
+@pytest.mark.parametrize("layout", ["NT", "NN"])
+@pytest.mark.parametrize(
+    ("k", "places", "groups"),
+    [(64 + 13, range(77), 1), (128, range(64, 128), 4), (2048, [0, 63, 64, 1000, 2047], 1)],
+    ids=["short", "groups", "long"],
+)
+@pytest.mark.parametrize("m", [1, 2, 3, 4, 8])
+def test_every_code_in_every_place_among_common_ones(native, m, k, places, groups, layout):
+    scale = None if groups == 1 else torch.exp2(torch.randint(-2, 3, (256, groups)).float())
+    for place in places:
+        b = torch.full((256, k), ONE, dtype=torch.uint8)
+        b[:, place] = CODES
+        a = torch.zeros(m, k)  # with one term, no sum rounds
+        a[:, place] = torch.exp2(torch.arange(m))
+        factors = 1 if scale is None else scale[:, place * groups // k]
+        expected = a[:, place, None].double() * exact(CODES) * factors
+        assert_equal(product(native, a, b, scale, layout), expected)
+
+
+@pytest.mark.parametrize("layout", ["NT", "NN"])
+@pytest.mark.parametrize("m", [1, 4])
+def test_stretches_with_and_without_zeros_take_turns(native, m, layout):
+    b = oracle.encode(torch.randint(1, 4, (300, 1120)).float())
+    b[(torch.arange(300) // 7 % 2 == 0)[:, None] & (torch.rand(b.shape) < 0.5)] = 0
+    b[150, 700], b[155, 1119], b[299, 0] = 0x80, 0x6F, 0xEF
+    a = torch.randint(1, 4, (m, 1120)).float()
+    assert_equal(product(native, a, b, None, layout), a.double() @ exact(b).t())
