@@ -11,7 +11,8 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
-ON_SEVERAL_RANKS = {"docs/distributed.md"}  # tests/distributed runs its code
+# tests/distributed and tests/integrations run their code.
+RUN_ELSEWHERE = {"docs/distributed.md", "docs/generation.md"}
 API = (ROOT / "tests/public_api.txt").read_text(encoding="utf-8")
 SOURCE_FOLDERS = ("csrc", "docs", "examples", "lowp_ops", "perf", "tests", "triton_kernels")
 SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".asc")
@@ -49,7 +50,7 @@ def test_no_code_escapes_the_tests_under_another_tag(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page not in ON_SEVERAL_RANKS]
+    "page", [page for page in PAGES if blocks(page, "python") and page not in RUN_ELSEWHERE]
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
