@@ -1,6 +1,7 @@
 """Installs the package as users would, and runs it away from the checkout."""
 
 import importlib.metadata
+import json
 import re
 import runpy
 import shutil
@@ -9,13 +10,17 @@ import sysconfig
 import zipfile
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from models import causal_lm, tokenizer, words
 from probes import ROOT, run
 
 pytestmark = pytest.mark.slow
 
 # Clean environments get the release that runs the tests, so pip has no other torch to download.
 TORCH = importlib.metadata.version("torch").partition("+")[0]
+TRANSFORMERS = importlib.metadata.version("transformers")
 
 TRAIN = """
 import sys, torch, lowp_ops
@@ -61,8 +66,8 @@ class Environment:
         flags = ["--no-deps", "--ignore-installed", "--no-cache-dir", "--no-build-isolation"]
         return self.python("-m", "pip", "install", *flags, what, **options)
 
-    def install_with_dependencies(self, what):
-        self.python("-m", "pip", "install", "--no-compile", f"torch=={TORCH}", what)
+    def install_with_dependencies(self, *what):
+        self.python("-m", "pip", "install", "--no-compile", f"torch=={TORCH}", *what)
 
     def assert_trains_natively(self):
         assert self.python("-W", "error::RuntimeWarning", "-c", TRAIN).stdout == "reference cpu\n"
@@ -76,6 +81,20 @@ class Environment:
         check = self.python("-m", "lowp_ops", "check").stdout
         assert f"torch {TORCH}" in check
         assert re.search(r"Backend cpu on cpu.*\n(\d\d+) of \1 cases passed", check, re.DOTALL)
+
+    def assert_compares_and_quantizes(self):
+        causal_lm("Llama").save_pretrained(self.folder / "model")
+        tokenizer().save_pretrained(self.folder / "model")
+        (self.folder / "text").write_text(words(64))
+        options = ["--text", "text", "--formats", "hifloat8", "--methods", "nearest", "--json"]
+        [row] = json.loads(self.python("-m", "lowp_ops", "compare", "model", *options).stdout)[
+            "rows"
+        ]
+        assert 0 < row["kl"] < 1e-4
+        self.python("-m", "lowp_ops", "quantize", "model", "out")
+        written = load_file(self.folder / "out" / "model.safetensors")
+        codes = [each.dtype for name, each in written.items() if name.endswith(".codes")]
+        assert codes == [torch.uint8] * 14
 
 
 @pytest.fixture
@@ -106,10 +125,11 @@ def test_from_a_wheel_built_from_the_sdist(source, clean):
     assert "libstdc++" in needed
     assert not any(library in needed for library in ("libtorch", "libc10", "libgomp"))
 
-    clean.borrow()  # for Triton and matplotlib
+    clean.borrow()  # for Triton, matplotlib and transformers
     interpreted = {"LOWP_BACKEND": "triton", "TRITON_INTERPRET": "1"}
     assert clean.python("-c", TRAIN, **interpreted).stdout == "reference cpu triton\n"
-    assert "Plot written" in clean.python("-m", "lowp_ops", "demo", "--steps", 2).stdout
+    clean.assert_compares_and_quantizes()
+    assert (clean.folder / "lowp_compare.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_from_a_git_url(source, clean):
@@ -118,6 +138,8 @@ def test_from_a_git_url(source, clean):
         run(*git, *step)
     clean.install_with_dependencies(f"git+{source.as_uri()}")
     clean.assert_works_with_no_extra()
+    clean.install_with_dependencies("lowp-ops[hf]", f"transformers=={TRANSFORMERS}")
+    clean.assert_compares_and_quantizes()
 
     in_the_clone = clean.python("-m", "lowp_ops", "info", cwd=source)
     for shown in ("cpu +MISSING:", "ascend-model +MISSING:", "backend is unavailable:"):
