@@ -97,7 +97,8 @@ are_transforms_active = optional(
     "torch:_C._are_functorch_transforms_active", lambda: True, _UNFUSED
 )
 count_dispatch_modes = optional("torch:_C._len_torch_dispatch_stack", lambda: 1, _UNFUSED)
-# The public function takes several times as long, on every call of a layer.
+# The public functions take several times as long, on every call of a layer.
+is_any_autocast_on = optional("torch:_C._is_any_autocast_enabled", lambda: True, _UNFUSED)
 is_tracing = optional("torch:_C._is_tracing", lambda: True, _UNFUSED)
 FUNCTIONAL_MODE = optional(
     "torch._subclasses.functional_tensor:FunctionalTensorMode",

@@ -89,7 +89,7 @@ with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError):
         warnings.simplefilter("always")
         import lowp_ops, lowp_ops.distributed
 messages = [str(each.message) for each in caught if "Upgrade lowp-ops" in str(each.message)]
-assert len(messages) == len(set(messages)) == 11, messages
+assert len(messages) == len(set(messages)) == 12, messages
 warnings.filterwarnings("error", ".*Upgrade lowp-ops")
 
 layer, x = torch.nn.Linear(32, 8), torch.randn(4, 32)
@@ -234,6 +234,19 @@ def test_what_is_running(probe, run):
     run(function, torch.ones(1))
     function(torch.ones(1))
     assert seen == [True, False]
+
+
+def test_any_autocast():
+    assert not _compat.is_any_autocast_on()
+    with torch.autocast("cpu"):
+        assert _compat.is_any_autocast_on()
+
+
+def test_empty_on_cpu():
+    made = _compat.empty_on_cpu((2, 3), (1, 2), torch.uint8)
+    assert (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.uint8)
+    assert made.is_cpu
+    assert made.untyped_storage().resizable()
 
 
 def test_any_requires_grad():

@@ -105,7 +105,7 @@ py::object Arguments::pass_to(py::handle function) const {
 
 bool Arguments::sign(PyObject* object) {
   if (PyUnicode_Check(object)) {
-    const auto text = py::cast<std::string_view>(object);
+    const auto text = py::cast<std::string>(object);
     sign('s', text.data(), text.size());
   } else if (PyFloat_Check(object)) {
     const double value = PyFloat_AS_DOUBLE(object);

@@ -51,7 +51,9 @@ void run(std::vector<Product> products) {
   const int64_t workers = workers_for(work, kWorkPerThread);
 
   std::vector<Plan> plans;
-  Sizes first_task = {0};
+  Sizes first_task;
+  first_task.reserve(products.size() + 1);
+  first_task.push_back(0);
   for (const Product& product : products) {
     const int64_t share = int64_t(std::ceil(work_of(product) / work * workers));
     const Plan& plan = plans.emplace_back(make_plan(product, kernels, share));
@@ -59,13 +61,14 @@ void run(std::vector<Product> products) {
                                                  ceil_div(product.n, plan.part_columns));
   }
   std::atomic<int64_t> next_task{0};
-  run_workers(std::min(workers, first_task.back()), [&](int64_t) {
+  const auto take_tasks = [&](int64_t) {
     size_t i = 0;
     for (int64_t task = next_task++; task < first_task.back(); task = next_task++) {
       while (task >= first_task[i + 1]) ++i;
       compute(products[i], plans[i], part_at(products[i], plans[i], task - first_task[i]));
     }
-  });
+  };
+  run_workers(std::min(workers, first_task.back()), std::cref(take_tasks));
 }
 
 // The last two dimensions of `data`, of which `k_is_last` says which one is summed over.

@@ -6,7 +6,7 @@ module's attributes, which is why this reads its dictionary.
 
 from typing import Any
 
-from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from lowp_ops import _backends
 from lowp_ops._compat import (
@@ -15,6 +15,7 @@ from lowp_ops._compat import (
     are_transforms_active,
     count_dispatch_modes,
     in_forward_mode,
+    is_any_autocast_on,
     is_tracing,
 )
 from lowp_ops._formats import qhifloat8
@@ -42,7 +43,7 @@ def multiply(frozen: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
         or own.get(FORWARD_PRE_HOOKS, True)
         or type(codes := own[_CODES_TABLE]["codes"]) not in _PLAIN
         or _backends.forced not in (None, "cpu")
-        or is_autocast_enabled("cpu")
+        or is_any_autocast_on()
         or are_transforms_active()
         or count_dispatch_modes()
         or is_tracing()

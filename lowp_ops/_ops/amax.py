@@ -25,7 +25,7 @@ from torch import Tensor
 from lowp_ops._backends.interface import Backend
 from lowp_ops._ops.checks import Checks
 from lowp_ops._ops.library import detached, register
-from lowp_ops._ops.plans import planned
+from lowp_ops._ops.plans import natively, planned
 
 _check = Checks("hifloat8_amax")
 
@@ -52,5 +52,6 @@ def fill(
 register(
     "hifloat8_amax(Tensor x, int[]? block=None, *, Tensor? valid_rows=None) -> Tensor",
     outputs,
-    planned(outputs, fill, native="amax"),
+    planned(outputs, fill),
+    for_cpu=natively("amax", outputs),
 )

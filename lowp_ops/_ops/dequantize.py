@@ -23,7 +23,7 @@ from torch import Tensor
 from lowp_ops._backends.interface import Backend
 from lowp_ops._ops.checks import CODES, Checks
 from lowp_ops._ops.library import kernel_scale, register
-from lowp_ops._ops.plans import planned
+from lowp_ops._ops.plans import natively, planned
 
 _check = Checks("hifloat8_dequantize")
 
@@ -49,5 +49,6 @@ def fill(
 register(
     "hifloat8_dequantize(Tensor codes, Tensor? scale=None, ScalarType? out_dtype=None) -> Tensor",
     outputs,
-    planned(outputs, fill, native="dequantize"),
+    planned(outputs, fill),
+    for_cpu=natively("dequantize", outputs),
 )

@@ -30,7 +30,7 @@ from lowp_ops._backends.interface import Backend
 from lowp_ops._ops import seeds
 from lowp_ops._ops.checks import Checks
 from lowp_ops._ops.library import detached, kernel_scale, register
-from lowp_ops._ops.plans import planned
+from lowp_ops._ops.plans import natively, planned
 
 _check = Checks("hifloat8_encode")
 
@@ -68,6 +68,7 @@ register(
     'hifloat8_encode(Tensor x, Tensor? scale=None, *, str rounding="nearest", bool saturate=True, '
     "Tensor? seed=None) -> Tensor",
     outputs,
-    planned(outputs, fill, native="encode"),
+    planned(outputs, fill),
+    for_cpu=natively("encode", outputs),
 )
 seeds.draw_in_graphs("hifloat8_encode")

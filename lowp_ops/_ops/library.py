@@ -37,6 +37,7 @@ def register(
     outputs: Callable[..., Any],
     kernel: Callable[..., Any],
     *,
+    for_cpu: Callable[..., Callable[..., Any]] | None = None,
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     whole_batch: Callable[..., Tensor | None] | None = None,
@@ -46,12 +47,16 @@ def register(
     `outputs` checks the arguments and allocates the results. It is the fake, and `kernel` calls it
     for each new signature, so every backend and meta tensors get the same errors. `vmap` calls the
     op for each sample, unless `whole_batch(dims, *arguments)` returns the result for them all.
+    `for_cpu(kernel)` returns the kernel for CPU tensors.
     """
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     kernel = hidden_from_dynamo(kernel)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, kernel, "PrivateUse1")  # the NPU's key
+    on_cpu = hidden_from_dynamo(for_cpu(kernel)) if for_cpu else kernel
+    if for_cpu:
+        _library.impl(name, on_cpu, "CPU")
     torch.library.register_fake(f"lowp::{name}", outputs, lib=_library)
     op = _ops[outputs] = getattr(torch.ops.lowp, name).default
     transformed = transforms.transformed(op, setup_context, backward, whole_batch)
@@ -63,7 +68,7 @@ def register(
             f"lowp::{name}", backward, setup_context=setup_context, lib=_library
         )
         for device in ("CPU", "CUDA", "PrivateUse1"):
-            _add_shortcut(name, kernel, device)
+            _add_shortcut(name, on_cpu if device == "CPU" else kernel, device)
 
 
 def _bytes_needed(tensor: Tensor) -> int:

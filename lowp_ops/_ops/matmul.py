@@ -38,7 +38,7 @@ from lowp_ops._backends.interface import Backend, Operands
 from lowp_ops._formats.hifloat8 import FLOAT_DTYPES
 from lowp_ops._ops.checks import CODES, Checks
 from lowp_ops._ops.library import kernel_scale, register
-from lowp_ops._ops.plans import planned
+from lowp_ops._ops.plans import natively, planned
 from lowp_ops._ops.transforms import Dims
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
@@ -151,7 +151,8 @@ register(
     "hifloat8_matmul(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, "
     'str layout="NN", ScalarType? out_dtype=None, Tensor? bias=None) -> Tensor',
     outputs,
-    planned(outputs, fill, native="matmul"),
+    planned(outputs, fill),
+    for_cpu=natively("matmul", outputs),
     setup_context=_setup_context,
     backward=_backward,
     whole_batch=_whole_batch,

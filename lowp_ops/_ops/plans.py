@@ -25,6 +25,9 @@ _SIMPLE = frozenset(
 )  # `isinstance` is slow to say no
 
 
+Kernel = Callable[..., Any]
+
+
 class _Plan(NamedTuple):
     allocators: list[Callable[[], Tensor]]  # one for each result
     fill: Callable[..., None] | None  # takes the results and the arguments, or else
@@ -61,6 +64,22 @@ def _native(name: str, outputs: Callable[..., Any], forced: str | None) -> Any:
     )
 
 
+def natively(name: str, outputs: Callable[..., Any]) -> Callable[[Kernel], Kernel]:
+    """Makes an op's CPU kernel, which first offers each call to native_ops.cpp."""
+
+    def before(kernel: Kernel) -> Kernel:
+        def on_cpu(*args: Any, **kwargs: Any) -> Any:
+            if not (kwargs or in_forward_mode()):
+                run = _native(name, outputs, _backends.forced)
+                if run and (done := run(*args)) is not None:
+                    return done
+            return kernel(*args, **kwargs)
+
+        return on_cpu
+
+    return before
+
+
 def _plan(
     forced: str | None,
     fill: Callable[..., None],
@@ -83,23 +102,17 @@ def planned(
     *,
     on_triton: Callable[..., None] | None = None,
     check_values: Callable[..., None] | None = None,
-    native: str | None = None,
 ) -> Callable[..., Any]:
     """An op's kernel.
 
     `outputs` checks the arguments and allocates the results. `fill` takes a backend, the results
     and the arguments, and `on_triton` replaces it where that backend has more to offer.
-    `check_values` is for what a signature does not tell, and runs on every call. `native` names
-    the op in native_ops.cpp.
+    `check_values` is for what a signature does not tell, and runs on every call.
     """
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        forced, is_forward_mode = _backends.forced, in_forward_mode()
-        if native and args[0].is_cpu and not kwargs and not is_forward_mode:
-            run = _native(native, outputs, forced)
-            if run and (done := run(*args)) is not None:
-                return done
-        signature: list[Any] = [outputs, forced, is_forward_mode, *kwargs]
+        forced = _backends.forced
+        signature: list[Any] = [outputs, forced, in_forward_mode(), *kwargs]
         tensors = []
         try:
             for each in (*args, *kwargs.values()) if kwargs else args:

@@ -38,7 +38,7 @@ from lowp_ops._backends.interface import Backend
 from lowp_ops._ops import seeds
 from lowp_ops._ops.checks import Checks
 from lowp_ops._ops.library import detached, register
-from lowp_ops._ops.plans import planned
+from lowp_ops._ops.plans import natively, planned
 
 _check = Checks("hifloat8_quantize")
 
@@ -80,6 +80,7 @@ register(
     'str rounding="nearest", Tensor? valid_rows=None, Tensor? seed=None) '
     "-> (Tensor codes, Tensor scale)",
     outputs,
-    planned(outputs, fill, native="quantize"),
+    planned(outputs, fill),
+    for_cpu=natively("quantize", outputs),
 )
 seeds.draw_in_graphs("hifloat8_quantize")

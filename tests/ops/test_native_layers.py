@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
@@ -51,9 +52,9 @@ def test_a_layer_is_one_op():
 def test_frozen_bits(native, activations, group_size):
     layer = frozen(activations=activations, group_size=group_size)
     for make in INPUTS.values():
-        for context in (torch.no_grad, torch.enable_grad, lambda: torch.autocast("cpu")):
+        for grad, autocast in itertools.product([False, True], repeat=2):
             x = make()
-            with context():
+            with torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=autocast):
                 with OpCalls() as seen:
                     expected = layer(x)
                 torch.testing.assert_close(layer(x), expected, rtol=0, atol=0)
