@@ -54,7 +54,7 @@ class Inputs:
         self.tokens: Any = self._named.get("input_ids", next(iter(self._named.values()), None))
         if is_causal(model):
             self._kwargs.pop("labels", None)  # its loss would need all the logits
-            if self._named.get("past_key_values") is None:
+            if all(self._named.get(name) is None for name in ("cache", "past_key_values")):
                 self._kwargs.setdefault("use_cache", False)
         given = {key for key, each in self._kwargs.items() if isinstance(each, Tensor)}
         given |= set(list(names)[1 : len(self._args)])
