@@ -140,6 +140,15 @@ struct OneScale {
 struct NeonCodec : PlainCodec {
   using FiniteMomentEncoder = NeonMomentEncoder;
 
+  static bool encode(const Band& band, float scale, EncodeMode mode) {
+    with_float_type(band.dtype, [&](auto tag) {
+      constexpr DType kType = decltype(tag)::kType;
+      const auto part = mode.hybrid ? encode_part<NeonCodec, kType, true, OneScale>
+                                    : encode_part<NeonCodec, kType, false, OneScale>;
+      part(band, {splat(scale)}, mode.saturate);
+    });
+    return true;
+  }
   template <DType kType>
   static bool decode(const Band& band, float scale) {
     decode_part<NeonCodec, kType>(band, OneScale{splat(scale)});

@@ -23,9 +23,22 @@ struct Table {
   }
   // An index past the end looks up a 0.
   LOWP_INLINE Bytes operator[](Bytes index) const {
+#if defined(__clang__) || __GNUC__ >= 12
     if constexpr (kSize == 32) return vqtbl2q_u8(as<uint8x16x2_t>(), index);
     if constexpr (kSize == 48) return vqtbl3q_u8(as<uint8x16x3_t>(), index);
     if constexpr (kSize == 64) return vqtbl4q_u8(as<uint8x16x4_t>(), index);
+#else
+    // The intrinsics of older GCCs take a table apart. %S to %V name an operand's registers.
+    Bytes found;
+#define LOWP_TBL(Registers, last)                          \
+  __asm__("tbl %0.16b, {%S1.16b - %" last "1.16b}, %2.16b" \
+          : "=w"(found)                                    \
+          : "w"(as<Registers>()), "w"(index))
+    if constexpr (kSize == 32) LOWP_TBL(uint8x16x2_t, "T");
+    if constexpr (kSize == 48) LOWP_TBL(uint8x16x3_t, "U");
+    if constexpr (kSize == 64) LOWP_TBL(uint8x16x4_t, "V");
+    return found;
+#endif
   }
 
  private:
