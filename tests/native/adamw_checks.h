@@ -20,6 +20,15 @@ inline uint32_t adamw_noise(int64_t at, int64_t seed) {
          ((start >> 9) + place) % 8 * (1 << 20);
 }
 
+// Under it, a block's largest moment would round past the target if nothing held it.
+inline int64_t seed_with_the_most_noise(int64_t first) {
+  for (int64_t seed = 0;; ++seed) {
+    for (int64_t at = first; at < first + kMomentBlock; ++at) {
+      if ((adamw_noise(at, seed) & 0xFFFFE) == 0xFFFFE) return seed;
+    }
+  }
+}
+
 // Returns the data and the scales.
 inline std::pair<Matrix, Matrix> stored_moment(const Matrix& values, DType dtype, float least,
                                                int64_t seed) {
@@ -49,22 +58,28 @@ inline std::pair<Matrix, Matrix> stored_moment(const Matrix& values, DType dtype
 }
 
 inline void check_adamw(DType param_type, DType grad_type, DType moment_type) {
-  constexpr int64_t kCount = 3 * kMomentBlock + 237;
+  constexpr int64_t kCount = 4 * kMomentBlock + 237;
   constexpr AdamWFactors kFactors = {0.9f, 0.1f, 0.9995f, 0.001f, 0.999f, 0.01f, 1e-8f};
   float given[8] = {};
   std::memcpy(given, &kFactors, sizeof kFactors);
   const Tensor factors = {reinterpret_cast<char*>(given), DType::kFloat32, {8}, {1}};
   const bool coded = moment_type == DType::kCodes;
   const auto row_of = [](DType dtype) { return Matrix(dtype, 1, kCount); };
-  const Matrix no_scales(DType::kFloat32, 1, 4);
+  const Matrix no_scales(DType::kFloat32, 1, 5);
   // The parameter, then each moment with its scales.
   std::vector<Matrix> state = {
       row_of(param_type).with_values([](auto...) { return random_value(); }), row_of(moment_type),
       no_scales, row_of(moment_type), no_scales};
-  for (int64_t seed = 0; seed < 3; ++seed) {
-    // The second block stays zero, and the third meets Inf and NaN.
+  static const int64_t first_seed = seed_with_the_most_noise(3 * kMomentBlock);
+  for (int64_t seed = first_seed; seed < first_seed + 3; ++seed) {
+    // The second block stays zero, the third meets Inf and NaN, and the fourth is all its largest.
     const Matrix grad = row_of(grad_type).with_values([](int64_t, int64_t at) {
-      return at == 600 ? INFINITY : at == 610 ? NAN : at / kMomentBlock == 1 ? 0 : random_value();
+      const int64_t block = at / kMomentBlock;
+      return at == 600    ? INFINITY
+             : at == 610  ? NAN
+             : block == 1 ? 0
+             : block == 3 ? 7
+                          : random_value();
     });
     const auto decayed = [&](int moment, int64_t at, float factor) {
       const float scale = coded ? state[moment + 1].value(0, at / kMomentBlock) : 1;
