@@ -61,7 +61,8 @@ def _headline(found: Found) -> str:
         return f"{found[qtype, method, 'row'][0]['kl']:.4f}"
 
     return (
-        "With 8-bit weights and activations, SmolLM2's KL divergence from float32 is "
+        "With 8-bit weights and activations, SmolLM2's KL divergence from float32 (lower is closer)"
+        " is "
         f"{kl('hifloat8', 'nearest')} in HiF8, or {kl('hifloat8', 'gptq')} with GPTQ.\n"
         f"FP8 e4m3 gives {kl('float8_e4m3fn', 'nearest')} and {kl('float8_e4m3fn', 'gptq')}, "
         f"and smoothed int8 gives {kl('int8', 'smooth')}."

@@ -1,4 +1,4 @@
-"""Runs every CPU benchmark, writes the results file, and redraws the docs from it.
+"""Runs every CPU benchmark, writes this processor's results file, and redraws the docs from it.
 
 Only a whole run in which nothing failed does that. Further arguments, such as `-k matmul`, go to
 pytest, and then the figures are only printed.
@@ -8,21 +8,22 @@ import argparse
 import dataclasses
 import datetime
 import os
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import llamacpp
 import machine
 import redraw
 import rows
-from rows import AVX512BW_RESULTS, RESULTS, ROOT
+from rows import ROOT
 
 METHOD = (
     "Each figure is the fastest of several rounds by the wall clock. Ours and its baselines take "
     "turns in one process, on weights that rotate through about 128 MiB. glibc keeps freed "
-    "memory unless a row's allocator is 'default'. perf/rows.py lists the fields and defaults."
+    "memory unless a row's allocator is 'default'. In the table 'tokens' they run one after "
+    "another. perf/rows.py lists the fields and defaults."
 )
 # The shell's settings would change what is measured.
 _UNSET = ("OMP_", "GOMP_", "MKL_", "ONEDNN_", "ATEN_", "MALLOC_", "LOWP_")
@@ -74,7 +75,8 @@ def _run(name: str, part: Part, file: Path, setup: dict, options: list[str]) -> 
 def _publish(files: list[Path], setup: dict, root: Path, results: Path) -> None:
     parts = {file.stem: rows.read(file) for file in files}
     setup = setup | {
-        "date": datetime.date.today().isoformat(),
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "commit": machine.commit(),
         "method": METHOD,
         "seconds": {name: about["seconds"] for name, (about, _) in parts.items()},
         "seconds_of_other_work": sum(about["seconds_of_other_work"] for about, _ in parts.values()),
@@ -95,6 +97,8 @@ def main(arguments: list[str]) -> int:
     options, others = parser.parse_known_args(arguments)
     if options.avx512bw and (tier := machine.best_tier()) != "avx512bw":
         parser.error(f"--avx512bw needs a processor that picks that tier, but this picks {tier}")
+    if "generation_speed" in (options.only or parts) and not others and not llamacpp.programs():
+        parser.error(llamacpp.MISSING)
     quick = ["--quick"] if options.quick else []
     if others:
         names = options.only or (parts if options.avx512bw else [])
@@ -113,10 +117,8 @@ def main(arguments: list[str]) -> int:
         return 1
     if not options.only:
         if options.quick:
-            for page in redraw.FILES:
-                (folder / page).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(ROOT / page, folder / page)
-        results = AVX512BW_RESULTS if options.avx512bw else RESULTS
+            redraw.copy_inputs(folder)
+        results = rows.file_for(setup["hardware"]["processor"], "avx512bw" * options.avx512bw)
         _publish(list(files.values()), setup, folder if options.quick else ROOT, results)
     return 0
 

@@ -16,7 +16,7 @@ import measure
 import rows
 
 _rows = []
-CLIFF_SECONDS = 0.2
+CLIFF_SECONDS = 0.1
 RACE_SECONDS, MOST_ROUNDS = 0.2, 200
 TIME_GROWTH_LIMIT = 1.1  # no faster than the work, to within the noise
 SCRATCH_FLOOR = 256 << 10  # less than this is lost among Python's own allocations
@@ -82,7 +82,7 @@ def record(pytestconfig):
 def race(benchmark, quick):
     """Returns each named case's fastest round, and its error if a result is `expected`.
 
-    All cases get `rounds`. Without it, the first case sets their number, and slow ones sit out.
+    Without `rounds`, the first case sets their number. Cases that are far behind get fewer.
     """
 
     def run(cases, *, rounds=None, expected=None):
@@ -93,7 +93,7 @@ def race(benchmark, quick):
                 errors[name] = measure.relative_error(result, expected)
                 assert errors[name] < measure.TOLERANCE, f"{name} gives a wrong result"
         first, *others = cases.values()
-        turns = measure.Turns(others, math.inf if rounds else 3 * RACE_SECONDS)
+        turns = measure.Turns(others, math.inf if rounds else 3 * RACE_SECONDS, drops_laggards=True)
         if not rounds:
             start = time.perf_counter()
             first(0)
@@ -103,7 +103,7 @@ def race(benchmark, quick):
             first, setup=lambda: ((turns.take(),), {}), rounds=1 if quick else rounds
         )
         times = dict(zip(cases, [benchmark.stats["min"], *turns.fastest()], strict=True))
-        benchmark.extra_info.update(times)
+        benchmark.extra_info.update({str(name): each for name, each in times.items()})
         return times, errors
 
     return run
@@ -115,12 +115,17 @@ def compare(race, record, pytestconfig):
 
     `ours` is one case, or maps columns to cases. `baselines` maps names to cases, and `targets`
     maps the same names to ratios. Targets are set for one thread on `tier`, with memory reused.
+    A baseline may also map the names of its variants to cases, and then the fastest counts.
     """
 
     def run(ours, baselines, *, targets=None, tier="avx512", rounds=None, expected=None, **fields):
         if callable(ours):
             ours = {fields.pop("column", ""): ours}
-        times, errors = race(ours | baselines, rounds=rounds, expected=expected)
+        variants = {
+            name: {"": each} if callable(each) else each for name, each in baselines.items()
+        }
+        theirs = {(name, key): case for name in variants for key, case in variants[name].items()}
+        times, errors = race(ours | theirs, rounds=rounds, expected=expected)
         backend = _backends.load(_backends.name_for(fields.get("device", "cpu")))
         is_judged = (
             backend.describe().split()[:2] == ["tier", tier]
@@ -128,13 +133,15 @@ def compare(race, record, pytestconfig):
             and pytestconfig.getoption("allocator") == "reuse"
         )
         for column, against in itertools.product(ours, baselines):
+            best = min(((against, key) for key in variants[against]), key=times.get)
             record(
                 column=column,
                 ours=times[column],
                 error=errors[column],
                 against=against,
-                baseline=times[against],
-                baseline_error=errors[against],
+                baseline=times[best],
+                variant=best[1],
+                baseline_error=errors[best],
                 target=(targets or {}).get(against) if is_judged else None,
                 **fields,
             )
@@ -198,7 +205,7 @@ def pytest_sessionfinish(session):
 
 def _line(row):
     factor, unit = {"s": (1e3, "ms"), "B": (1e-6, "MB")}.get(row.unit, (1, row.unit))
-    line = f"{row.label:<60} {row.against:<24}{row.threads:>3}{row.ours * factor:10.3f}"
+    line = f"{row.label:<60} {row.baseline_name:<28}{row.threads:>3}{row.ours * factor:10.3f}"
     if row.baseline is None:
         return f"{line}{'':10} {unit}"
     verdict = f"{row.target:.3g} {'MISSED' if row.is_missed else 'met'}" if row.target else ""
@@ -215,6 +222,6 @@ def pytest_terminal_summary(terminalreporter, config):
     write(f"host {machine.processor()}, torch {torch.__version__}, allocator: {allocator}")
     for backend in dict.fromkeys(row.backend for row in _rows):
         write(f"\nbackend {backend}")
-        write(f"{'work':<61}{'baseline':<20}threads{'ours':>10}{'theirs':>10}{'ratio':>12}  target")
+        write(f"{'work':<61}{'baseline':<24}threads{'ours':>10}{'theirs':>10}{'ratio':>12}  target")
         for row in rows.select(_rows, backend=backend):
             write(_line(row))

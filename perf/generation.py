@@ -13,7 +13,7 @@ import lowp_ops
 from inputs import normal
 
 PROMPT_TOKENS, NEW_TOKENS, THREADS = 128, 16, 2
-ROUNDS = {"Llama 1B": 3, "SmolLM2": 6}  # of which the first warms up
+ROUNDS = {"Llama 1B": 3, "SmolLM2": 5}  # of which the first warms up
 # Llama 3.2 1B and SmolLM2-135M. Both tie the head to the embedding.
 SHAPES = {
     "Llama 1B": transformers.LlamaConfig(

@@ -4,10 +4,12 @@ import io
 
 import torch
 
+import machine
+
 SIZE = 4096
 ROTATED_BYTES = 128 << 20
-# [out, in] of the up projections, and sizes that divide by nothing.
-LAYERS = {"SmolLM2": (1536, 576), "Llama-3-8B": (14336, 4096), "odd": (3001, 2003)}
+# [out, in] of SmolLM2-135M's up projection, and of Llama's query projection.
+LAYERS = {"SmolLM2": (1536, 576), "Llama-3-8B": (SIZE, SIZE)}
 # Qwen3-30B-A3B's down projections, [experts, out, in], and the experts that a token goes to.
 QWEN3_EXPERTS, QWEN3_ROUTES = (128, 2048, 768), 8
 
@@ -29,6 +31,11 @@ def rotated(value, nbytes=None):
 
 def normal(*shape, dtype=torch.bfloat16, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def float_types(rows):
+    """Those in which torch may be fastest. With few rows, memory counts more than instructions."""
+    return (torch.float32, torch.bfloat16, torch.float16) if rows <= 8 else (machine.FLOAT,)
 
 
 def linear_layer(weight):

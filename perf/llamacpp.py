@@ -95,9 +95,10 @@ def seconds(program: Path, file: Path, rounds: int, new_tokens: int = NEW_TOKENS
 
     def fastest(prompt: int, new: int, depth: int) -> float:
         command = [program, "-m", file, "-p", prompt, "-n", new, "-d", depth, "-r", rounds]
-        command += ["-t", THREADS, "-ngl", 0, "-fa", "0,1", "--no-warmup", "-o", "json"]
-        runs = json.loads(subprocess.check_output(list(map(str, command))))
-        return min(each for run in runs for each in run["samples_ns"]) / 1e9 / (prompt + new)
+        command += ["-t", THREADS, "-ngl", 0, "--no-warmup", "-o", "json", "-fa"]
+        outputs = (subprocess.check_output([*map(str, command), flash]) for flash in "01")
+        nanoseconds = min(min(json.loads(each)[0]["samples_ns"]) for each in outputs)
+        return nanoseconds / 1e9 / (prompt + new)
 
     return Seconds(fastest(PROMPT_TOKENS, 0, 0), fastest(0, new_tokens, PROMPT_TOKENS))
 

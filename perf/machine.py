@@ -62,6 +62,11 @@ def _package_digest() -> str:
     return hashlib.sha256(contents).hexdigest()[:12]
 
 
+def commit() -> str:
+    command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "unknown"
+
+
 def best_tier() -> str:
     from lowp_ops._backends import _cpu
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 Case = Callable[[int], object]
 
 MIN_ROUNDS = 3
+LAG, LAGGARD_SECONDS = 3, 0.25
 TOLERANCE = 0.1  # float8 e5m2 gradients come to about 0.06, and a wrong result to 1 or more
 HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -34,26 +35,37 @@ def keep_freed_memory() -> None:
 class Turns:
     """Times cases one after another, so that all meet the same load.
 
-    A case that has had its three rounds sits out once they add up to `patience` seconds.
+    A case that has had its three rounds sits out once they add up to `patience` seconds. With
+    `drops_laggards`, so does a slow one that is too far behind the fastest for noise to matter.
     """
 
-    def __init__(self, cases: Sequence[Case], patience: float = math.inf) -> None:
-        self._cases, self._patience = cases, patience
-        self._times: list[list[float]] = [[] for _ in cases]
+    def __init__(
+        self, cases: Sequence[Case], patience: float = math.inf, drops_laggards: bool = False
+    ) -> None:
+        self._cases, self._patience, self._drops_laggards = cases, patience, drops_laggards
+        self._fastest, self._spent = [math.inf] * len(cases), [0.0] * len(cases)
         self.taken = 0
+
+    def _sits_out(self, index: int) -> bool:
+        spent, is_behind = self._spent[index], self._fastest[index] > LAG * min(self._fastest)
+        if self._drops_laggards and is_behind and spent > LAGGARD_SECONDS:
+            return True
+        return self.taken > MIN_ROUNDS and spent >= self._patience
 
     def take(self) -> int:
         """Runs one more round, and returns its number."""
         self.taken += 1
-        for case, times in zip(self._cases, self._times, strict=True):
-            if len(times) < MIN_ROUNDS or self._patience == math.inf or sum(times) < self._patience:
+        for index, case in enumerate(self._cases):
+            if not self._sits_out(index):
                 start = time.perf_counter()
                 case(self.taken)
-                times.append(time.perf_counter() - start)
+                seconds = time.perf_counter() - start
+                self._fastest[index] = min(self._fastest[index], seconds)
+                self._spent[index] += seconds
         return self.taken
 
     def fastest(self) -> list[float]:
-        return [min(times) for times in self._times]
+        return list(self._fastest)
 
 
 def fastest(cases: Sequence[Case], seconds: float, rounds: int | None = None) -> list[float]:

@@ -1,6 +1,7 @@
 """The other 8-bit libraries, each called the way that it documents or runs fastest."""
 
 import functools
+from collections.abc import Iterable
 
 import en_dtypes
 import numpy as np
@@ -9,7 +10,10 @@ from optimum import quanto
 from torch import Tensor, nn
 from torch.nn import functional
 
-from inputs import linear_layer
+import cases
+import machine
+from inputs import float_types, linear_layer, rotated, short_name
+from measure import Case
 
 E4M3 = torch.float8_e4m3fn
 QUANTO_TYPES = {"quanto qint8": quanto.qint8, "quanto qfloat8": quanto.qfloat8}
@@ -109,22 +113,18 @@ def _int8pack_layer(weight: Tensor) -> nn.Module:
     return _Layer(_int8pack_product, _padded(codes), scale[:, 0].to(weight.dtype))
 
 
-def quanto_freeze(model: nn.Module, qtype: quanto.qtype = quanto.qint8) -> None:
-    """Weights only. Like `lowp_ops.freeze`, it leaves the head alone."""
-    quanto.quantize(model, weights=qtype, exclude="lm_head")
-    quanto.freeze(model)
-
-
 def _quanto_layer(weight: Tensor, qtype: quanto.qtype) -> nn.Module:
+    """Weights only."""
     model = nn.Sequential(linear_layer(weight))
-    quanto_freeze(model, qtype)
+    quanto.quantize(model, weights=qtype)
+    quanto.freeze(model)
     return model[0]
 
 
-# From a bf16 weight to an inference layer.
+# From a float weight to an inference layer.
 LAYERS = {
-    "bf16": linear_layer,
-    "bf16, compiled": lambda weight: _Layer(_CompiledLinear(), weight, torch.ones(())),
+    "floats": linear_layer,
+    "floats, compiled": lambda weight: _Layer(_CompiledLinear(), weight, torch.ones(())),
     "`_scaled_mm`": lambda weight: _Layer(_scaled_mm, *float8_quantize(weight, (0, 1))),
     "float8": lambda weight: _Layer(_float8_product, *float8_quantize(weight)),
     "float8, compiled": lambda weight: _Layer(_CompiledFloat8Product(), *float8_quantize(weight)),
@@ -132,6 +132,45 @@ LAYERS = {
     "int8pack": _int8pack_layer,
     **{name: functools.partial(_quanto_layer, qtype=each) for name, each in QUANTO_TYPES.items()},
 }
+
+
+def _types(peer: str, rows: int) -> tuple[torch.dtype, ...]:
+    """The float types of the inputs in which a peer may be at its fastest."""
+    match peer:
+        case "floats":
+            return float_types(rows)
+        case "floats, compiled":
+            return tuple(each for each in float_types(rows) if each != torch.float16)
+        case "int8pack":  # it is vectorised for bf16 only
+            return (torch.bfloat16,)
+        case "quanto qint8":  # it calls int8pack for bf16
+            return tuple(dict.fromkeys([machine.FLOAT, torch.bfloat16]))
+        case "`_int_mm`" if rows > 16 and not machine.HAS_VNNI:  # a call would take seconds
+            return ()
+    return (machine.FLOAT,)
+
+
+class Layers:
+    """The peers' layers for one weight, each built when first needed."""
+
+    def __init__(self, weight: Tensor) -> None:
+        @functools.cache
+        def copies(peer, dtype):
+            layer = LAYERS[peer](weight.to(dtype))
+            return rotated(layer, weight.numel() * (dtype.itemsize if "floats" in peer else 1))
+
+        self._copies = copies
+
+    def on(self, x: Tensor, names: Iterable[str] = LAYERS) -> dict[str, dict[str, Case]]:
+        """Baselines for `compare`."""
+        return {
+            peer: {
+                short_name(dtype): cases.forward(self._copies(peer, dtype), x.to(dtype))
+                for dtype in types
+            }
+            for peer in names
+            if (types := _types(peer, len(x)))
+        }
 
 
 def torchao_convert(model: nn.Module) -> None:

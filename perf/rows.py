@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[1]
-RESULTS = Path("perf/results/cpu.json")
-AVX512BW_RESULTS = Path("perf/results/avx512bw.json")  # from a processor that picks that tier
+RESULTS = Path("perf/results/cpu")  # has a file for each processor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Row:
     # What the work needs at the least.
     flops: int | None = None
     bytes: int | None = None
-    baseline_bytes: int | None = None
+    baseline_bytes: int | None = None  # in a 16-bit type
 
     @property
     def ratio(self) -> float:
@@ -42,6 +42,12 @@ class Row:
     @property
     def is_missed(self) -> bool:
         return self.target is not None and self.ratio > self.target
+
+    @property
+    def baseline_name(self) -> str:
+        if self.against == "floats":
+            return self.variant
+        return f"{self.against} ({self.variant})" if self.variant else self.against
 
     @property
     def label(self) -> str:
@@ -64,15 +70,27 @@ def write(path: Path, setup: dict[str, Any], rows: Iterable[Row]) -> None:
     path.write_text(f'{{"setup": {json.dumps(setup, indent=1)},\n"rows": [\n{lines}\n]}}\n')
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[Row]]:
+class Run(NamedTuple):
+    setup: dict[str, Any]
+    rows: list[Row]
+
+
+def read(path: Path) -> Run:
     stored = json.loads(path.read_text())
-    return stored["setup"], [Row(**fields) for fields in stored["rows"]]
+    return Run(stored["setup"], [Row(**fields) for fields in stored["rows"]])
 
 
-def load_of_others(setup: dict[str, Any]) -> float:
-    """The share of the cores that other work took during a run."""
-    available = sum(setup["seconds"].values()) * setup["hardware"]["threads"]
-    return setup["seconds_of_other_work"] / available
+def file_for(processor: str, suffix: str = "") -> Path:
+    words = re.findall(r"[a-z0-9.]+", re.sub(r"\((r|tm)\)", "", f"{processor} {suffix}".lower()))
+    return RESULTS / f"{'-'.join(words)}.json"
+
+
+def runs(root: Path) -> list[Run]:
+    """The latest whole run, which the docs describe, and then the others."""
+    found = map(read, sorted((root / RESULTS).glob("*.json")))
+    return sorted(
+        found, key=lambda run: (len(run.setup["seconds"]) > 1, run.setup["date"]), reverse=True
+    )
 
 
 def select(rows: Iterable[Row], **fields: object) -> list[Row]:

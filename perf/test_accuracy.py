@@ -1,4 +1,4 @@
-"""The demo's figures, which the README quotes."""
+"""The demo's figures, which docs/accuracy.md quotes."""
 
 import re
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import machine
+from cases import FLOAT_NAME
 
 # The demo's own label for each, the unit to store it in, and the factor to that unit.
 DEMO_LINES = {
@@ -25,10 +26,10 @@ def _all_threads(set_threads):
 def test_demo(record, quick, tmp_path):
     """Giving the default number of steps lifts the demo's time limit."""
     command = [sys.executable, "-m", "lowp_ops", "demo", "--steps", "3" if quick else "300"]
-    command += ["--device", "cpu", "--baseline", "bf16", "--plot", tmp_path / "demo.png"]
+    command += ["--device", "cpu", "--baseline", FLOAT_NAME, "--plot", tmp_path / "demo.png"]
     shown = subprocess.check_output(command, text=True)
     for work, (label, unit, factor) in DEMO_LINES.items():
         figures = re.search(rf"^{re.escape(label)} +(\S+) +(\S+)", shown, re.MULTILINE).groups()
         plain, ours = (float(each.replace(",", "")) * factor for each in figures)
-        names = {"table": "demo", "work": work, "against": "bf16", "allocator": "default"}
-        record(ours=ours, baseline=plain, unit=unit, **names)
+        names = {"table": "demo", "work": work, "against": "floats", "allocator": "default"}
+        record(ours=ours, baseline=plain, unit=unit, variant=FLOAT_NAME, **names)

@@ -30,7 +30,7 @@ def on_avx2(tier):
 @pytest.mark.parametrize("layout", ["NT", "NN"])
 def test_matmul(compare, on_avx2, layout, m):
     ours, mm = cases.matmul(layout, m, dtype=torch.float32)
-    _, bf16_mm = cases.matmul(layout, m)
+    _, bf16_mm = cases.matmul(layout, m, dtype=torch.bfloat16)
     compare(
         ours,
         {"float32 `mm`": mm, "bf16 `mm`": bf16_mm, "`avx2`": on_avx2(ours)},

@@ -48,7 +48,7 @@ def test_read(race, record, loops, threads, on_each_thread):
         return run
 
     assert read(1)(0) == [0x0101010101010101] * threads
-    times, _ = race({f"{each} streams": read(each) for each in (1, 2, 4, 8)}, rounds=400)
+    times, _ = race({f"{each} streams": read(each) for each in (1, 2, 4, 8)}, rounds=200)
     rate = threads * PIECE_BYTES / min(times.values()) / 1e9
     record(table="ceilings", work="read memory", ours=rate, unit="GB/s")
 

@@ -79,7 +79,7 @@ def versus(cliff):
             work=f"{op} {short_name(ours.get('dtype', BF16))}, {name}",
             against=against,
             work_ratio=heavier * elements[0] / elements[1],
-            rounds=12,
+            rounds=8,
         )
 
     return run

@@ -17,7 +17,7 @@ def dtype(request):
 def against_copy(compare, dtype):
     def run(ours, copy, work, target=None, is_main=False):
         names = {"table": "codec", "work": work, "column": short_name(dtype)}
-        options = {"targets": {"`copy_`": target}, "is_main": is_main, "rounds": 60}
+        options = {"targets": {"`copy_`": target}, "is_main": is_main, "rounds": 25}
         compare(ours, {"`copy_`": copy}, **options, **names)
 
     return run

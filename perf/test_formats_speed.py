@@ -22,44 +22,40 @@ def _no_grad():
 
 @pytest.fixture(scope="module")
 def weight():
-    return normal(SIZE, SIZE)
+    return normal(SIZE, SIZE, dtype=machine.FLOAT)
 
 
-def frozen(weight, qtype):
+def inputs(m):
+    return normal(m, SIZE, dtype=machine.FLOAT, seed=1)
+
+
+def frozen(weight, qtype, m):
     layer = linear_layer(weight)
     lowp_ops.freeze(layer, qtype=qtype)
-    return layer
+    return cases.forward(rotated(layer, weight.numel()), inputs(m))
 
 
-def race_layers(compare, weight, m, ours, baselines, **options):
-    x = normal(m, SIZE, seed=1)
-
-    def calls(layers):
-        return {
-            name: cases.forward(rotated(layer, weight.numel()), x) for name, layer in layers.items()
-        }
-
-    compare(
-        calls(ours),
-        calls(baselines),
-        expected=x.float() @ weight.float().t(),
-        table="formats",
-        work=f"frozen layer, M = {m}",
-        tier=machine.best_tier(),
-        **options,
-    )
+def options(weight, m):
+    return {
+        "expected": inputs(m).float() @ weight.float().t(),
+        "table": "formats",
+        "work": f"frozen layer, M = {m}",
+        "tier": machine.best_tier(),
+        "rounds": 4 if m > 16 else 40,
+    }
 
 
 @ROWS
 def test_int8(compare, weight, m):
-    rivals = {name: peers.LAYERS[name](weight) for name in ("int8pack", "`_int_mm`")}
-    ours = {"int8": frozen(weight, "int8")}
-    race_layers(compare, weight, m, ours, rivals, targets=dict.fromkeys(rivals, TARGET))
+    rivals = peers.Layers(weight).on(inputs(m), ["int8pack", "`_int_mm`"])
+    ours = {"int8": frozen(weight, "int8", m)}
+    compare(ours, rivals, targets=dict.fromkeys(rivals, TARGET), **options(weight, m))
 
 
 @ROWS
-@pytest.mark.parametrize(("qtype", "target"), [("float8_e4m3fn", TARGET), ("mxfp8", None)])
-def test_float8(compare, weight, m, qtype, target):
-    ours, hifloat8 = {qtype: frozen(weight, qtype)}, {"HiF8": frozen(weight, "hifloat8")}
-    rounds = 6 if m > 16 else 50
-    race_layers(compare, weight, m, ours, hifloat8, targets={"HiF8": target}, rounds=rounds)
+@pytest.mark.parametrize(
+    ("qtype", "target"), [("int8", None), ("float8_e4m3fn", TARGET), ("mxfp8", None)]
+)
+def test_beside_hifloat8(compare, weight, m, qtype, target):
+    ours, hifloat8 = {qtype: frozen(weight, qtype, m)}, {"HiF8": frozen(weight, "hifloat8", m)}
+    compare(ours, hifloat8, targets={"HiF8": target}, **options(weight, m))

@@ -1,7 +1,9 @@
 """The time for each token of a prompt, and for each new one, beside llama.cpp and floats."""
 
 import itertools
+import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,13 @@ from inputs import short_name
 
 TARGETS = {"Llama 1B": 0.9, "SmolLM2": 1.25}  # for decoding the fast way, over llama.cpp's time
 PATIENCE = 10  # seconds, after which a float model gets no further round
+
+
+@pytest.fixture(autouse=True)
+def _restore_environment():
+    """The fast way sets a variable, which must not reach the next model's other ways."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.mark.parametrize("name", generation.SHAPES)

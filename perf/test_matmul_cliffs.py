@@ -8,13 +8,14 @@ import torch
 
 import lowp_ops  # noqa: F401  registers the ops
 
+import machine
 from inputs import ROTATED_BYTES, normal
 
 ops = torch.ops.lowp
 LAYOUTS = ("NT", "NN", "TN", "TT")
 ALL = -1  # a block that covers its whole dimension
 # About how many multiply-adds a core does while memory delivers one byte.
-MULTIPLY_ADDS_A_BYTE = 6
+MULTIPLY_ADDS_A_BYTE = 6 if machine.HAS_BF16 else 3
 
 
 @functools.cache
@@ -220,7 +221,7 @@ def test_weight_gradients_of_mostly_empty_experts(cliff):
         lambda turn: out.fill_(1),
         work="grouped TN, 8 of 256 experts with 16 rows",
         against="filling the result",
-        rounds=12,
+        rounds=6,
     )
 
 
@@ -231,7 +232,7 @@ def test_ragged_groups(cliff, layout):
         grouped(layout, [16] * 64),
         work=f"grouped {layout}, 64 experts with 1 to 45 rows",
         against="16 rows each",
-        rounds=12,
+        rounds=6,
     )
 
 
@@ -242,5 +243,5 @@ def test_growth_of_experts(growth, layout):
         grouped(layout, [5, 0, 40, 0] * 60),
         work=f"grouped {layout}, ten times the experts",
         work_ratio=10,
-        rounds=8,
+        rounds=4,
     )

@@ -34,20 +34,21 @@ def stepper(make, grads):
 
 
 @pytest.mark.parametrize("name", LLAMAS)
-@pytest.mark.parametrize("rival", ["fused float32 AdamW", "AdamW8bit"])
-def test_step(compare, threads, name, rival):
+def test_step(compare, threads, name):
     wide = [torch.randn(shape) for shape in shapes_of(name)]
     narrow = [each.bfloat16() for each in wide]
-    if rival == "AdamW8bit":
-        theirs = stepper(functools.partial(AdamW8bit, bf16_stochastic_round=True), narrow)
-    else:
-        theirs = stepper(functools.partial(torch.optim.AdamW, fused=True), wide)
+    rivals = {
+        "fused float32 AdamW": stepper(functools.partial(torch.optim.AdamW, fused=True), wide)
+    }
+    if name == "width 256" and threads == 1:  # it compiles for each shape, and then takes seconds
+        make = functools.partial(AdamW8bit, bf16_stochastic_round=True)
+        rivals["`AdamW8bit`"] = stepper(make, narrow)
     compare(
         {"bf16": stepper(HiFloat8AdamW, narrow), "float32": stepper(HiFloat8AdamW, wide)},
-        {rival: theirs},
-        targets={rival: 1.0},
+        rivals,
+        targets=dict.fromkeys(rivals, 1.0),
         table="optimizer",
         work=f"AdamW step, {name}",
         tier=machine.best_tier(),
-        rounds=3 if rival == "AdamW8bit" else 7,
+        rounds=30 if name == "width 256" else 5,
     )

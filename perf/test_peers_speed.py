@@ -1,5 +1,6 @@
 """Beside the other 8-bit libraries, on the layers of real models. Every result is checked."""
 
+import functools
 import itertools
 
 import pytest
@@ -14,16 +15,14 @@ from inputs import (
     LAYERS,
     QWEN3_EXPERTS,
     QWEN3_ROUTES,
-    SIZE,
     linear_layer,
     normal,
     rotated,
     shape_name,
 )
+from machine import FLOAT
 
 ops = torch.ops.lowp
-# The slowest peers would take minutes on Llama's up projection, so these have its query projection.
-SMALLER_LAYERS = LAYERS | {"Llama-3-8B": (SIZE, SIZE)}
 CODEC = (
     lambda x: ops.hifloat8_quantize(x, 15.0, [1, -1]),
     lambda stored: ops.hifloat8_dequantize(*stored, torch.bfloat16),
@@ -39,9 +38,9 @@ def applied(function, inputs):
     return lambda turn: function(inputs(turn))
 
 
-@pytest.mark.parametrize("name", SMALLER_LAYERS)
+@pytest.mark.parametrize("name", LAYERS)
 def test_quantize(compare, threads, name):
-    x, quantizers = rotated(normal(*SMALLER_LAYERS[name])), {}
+    x, quantizers = rotated(normal(*LAYERS[name])), {}
     for peer, (quantize, dequantize) in ({"": CODEC} | peers.CODECS).items():
         assert measure.relative_error(dequantize(quantize(x(0))), x(0)) < measure.TOLERANCE, peer
         quantizers[peer] = applied(quantize, x)
@@ -49,9 +48,9 @@ def test_quantize(compare, threads, name):
     compare(quantizers.pop(""), quantizers, table="codec peers", work=work)
 
 
-@pytest.mark.parametrize("name", SMALLER_LAYERS)
+@pytest.mark.parametrize("name", LAYERS)
 def test_dequantize(compare, threads, name):
-    x = normal(*SMALLER_LAYERS[name])
+    x = normal(*LAYERS[name])
     dequantizers = {
         peer: applied(dequantize, rotated(quantize(x), x.numel()))
         for peer, (quantize, dequantize) in ({"": CODEC} | peers.CODECS).items()
@@ -62,22 +61,24 @@ def test_dequantize(compare, threads, name):
 
 @pytest.fixture(scope="module", params=LAYERS)
 def layers(request):
-    weight = normal(*LAYERS[request.param])
-    ours = linear_layer(weight)
-    lowp_ops.freeze(ours)
-    built = {"": ours} | {peer: build(weight) for peer, build in peers.LAYERS.items()}
-    copies = {peer: rotated(layer, weight.numel()) for peer, layer in built.items()}
-    return shape_name(request.param, weight.shape), weight.float(), copies
+    weight = normal(*LAYERS[request.param], dtype=FLOAT)
+    lowp_ops.freeze(ours := linear_layer(weight))
+    name = shape_name(request.param, weight.shape)
+    return name, weight.float(), rotated(ours, weight.numel()), peers.Layers(weight)
 
 
 @pytest.mark.parametrize("m", [1, 16, 512])
 @torch.no_grad()
 def test_frozen_layer(compare, layers, threads, m):
-    name, weight, copies = layers
-    x = normal(m, weight.shape[1], seed=1)
-    calls = {peer: cases.forward(each, x) for peer, each in copies.items()}
-    work = f"{name}, M = {m}"
-    compare(calls.pop(""), calls, expected=x.float() @ weight.t(), table="layer peers", work=work)
+    name, weight, ours, theirs = layers
+    x = normal(m, weight.shape[1], dtype=FLOAT, seed=1)
+    compare(
+        cases.forward(ours, x),
+        theirs.on(x),
+        expected=x.float() @ weight.t(),
+        table="layer peers",
+        work=f"{name}, M = {m}",
+    )
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +88,15 @@ def experts():
     looped = {
         peer: [peers.LAYERS[peer](each) for each in weight] for peer in ("int8pack", "quanto qint8")
     }
-    return weight, ops.hifloat8_quantize(weight, 15.0, [1, 1, -1]), looped
+    return functools.cache(weight.to), ops.hifloat8_quantize(weight, 15.0, [1, 1, -1]), looped
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 512])
 @torch.no_grad()
 def test_experts(compare, experts, threads, tokens):
     """Each round has other routes. The int8 peers have no grouped op, so they loop."""
-    weight, (codes, scale), looped = experts
+    weight_in, (codes, scale), looped = experts
+    weight = weight_in(torch.float32)
     x = normal(tokens * QWEN3_ROUTES, weight.shape[2], seed=1)
     draws = torch.rand(64, tokens, len(weight), generator=torch.Generator().manual_seed(0))
     routes = draws.topk(QWEN3_ROUTES).indices
@@ -117,33 +119,37 @@ def test_experts(compare, experts, threads, tokens):
 
         return run
 
+    def floats(dtype):
+        left, right = x.to(dtype), weight_in(dtype).mT
+        return lambda turn: torch._grouped_mm(left, right, ends(turn))
+
     compare(
         ours,
-        {"bf16": lambda turn: torch._grouped_mm(x, weight.mT, ends(turn))}
+        {"floats": cases.in_each_float(len(x) / len(weight), floats)}
         | {peer: loop(layers) for peer, layers in looped.items()},
-        expected=loop([lambda x, w=w: x.float() @ w.float().t() for w in weight])(0),
+        expected=loop([lambda x, w=w: x.float() @ w.t() for w in weight])(0),
         table="expert peers",
         work=f"{tokens} token{'s' * (tokens > 1)}",
     )
 
 
-@pytest.mark.parametrize("name", SMALLER_LAYERS)
+@pytest.mark.parametrize("name", LAYERS)
 def test_training(compare, threads, name):
-    training = cases.Training(512, *SMALLER_LAYERS[name])
+    training = cases.Training(512, *LAYERS[name])
     call_compiled = peers.compiled(lambda layer, x: layer(x))
     has_targets = name == "Llama-3-8B"
     compare(
         training.ours(),
         {
-            "bf16": training.case(),
-            "bf16, compiled": training.case(lambda model: None, call_compiled),
+            "floats": {cases.FLOAT_NAME: training.case()},
+            "floats, compiled": training.case(lambda model: None, call_compiled),
             "torchao": training.case(peers.torchao_convert),
             "torchao, compiled": training.case(peers.torchao_convert, call_compiled),
         },
         expected=training.expected(),
         table="training peers",
-        work=f"`linear`, {shape_name(name, SMALLER_LAYERS[name])}",
-        targets={"bf16": 1.05, "torchao, compiled": 0.25} if has_targets else None,
+        work=f"`linear`, {shape_name(name, LAYERS[name])}",
+        targets={"floats": 1.05, "torchao, compiled": 0.25} if has_targets else None,
         is_main=has_targets,
-        rounds=5 if threads == 1 else 3,
+        rounds=3 if has_targets else 10,
     )

@@ -12,7 +12,12 @@ from inputs import LAYERS
 
 pytestmark = pytest.mark.skipif(machine.ALL_THREADS < 2, reason="this needs two cores")
 SPEEDUP = 1.7
-SPELLS = 3
+SPELLS = 2
+
+
+def grouped():
+    ours, floats = cases.grouped_matmul_and_floats(32, 1024, 2048, 128)
+    return ours, floats[cases.FLOAT_NAME]
 
 
 def linear():
@@ -22,17 +27,17 @@ def linear():
 
 # The cases, their rounds in a spell, and whether compute is their limit.
 WORK = {
-    "matmul NT, M = 512": (functools.partial(cases.matmul, "NT", 512), 5, True),
-    "matmul NN, M = 512": (functools.partial(cases.matmul, "NN", 512), 5, True),
-    "matmul TN, M = 512": (functools.partial(cases.matmul, "TN", 512), 5, True),
+    "matmul NT, M = 512": (functools.partial(cases.matmul, "NT", 512), 3, True),
+    "matmul NN, M = 512": (functools.partial(cases.matmul, "NN", 512), 3, True),
+    "matmul TN, M = 512": (functools.partial(cases.matmul, "TN", 512), 3, True),
     "matmul NT, SmolLM2 layer, M = 512": (
         functools.partial(cases.matmul, "NT", 512, *LAYERS["SmolLM2"]),
         50,
         True,
     ),
     "grouped NT, [32, 1024, 2048], 128 rows a group": (
-        functools.partial(cases.grouped_matmul, 32, 1024, 2048, 128),
-        4,
+        grouped,
+        3,
         True,
     ),
     "`linear` forward and backward": (linear, 2, True),

@@ -53,14 +53,19 @@ def llama_block(batch=4, length=512):
     return block, lambda block: block(x, position_embeddings=rotation)
 
 
-def language_model(name, dtype, batch, length):
-    """A pretrained model, and a function for its loss on Python's help text, computed in bf16."""
+def language_model(name, dtype, batch, length, autocast=True):
+    """A pretrained model, and a function for its loss on Python's help text.
+
+    With `autocast`, a float32 model computes it in bf16.
+    """
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     tokens = transformers.AutoTokenizer.from_pretrained(name)(builtin_text()[:40000], verbose=False)
     tokens = torch.tensor(tokens["input_ids"][: batch * length]).view(batch, length)
 
     def loss(model):
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=dtype == torch.float32):
+        with torch.autocast(
+            "cpu", dtype=torch.bfloat16, enabled=autocast and dtype == torch.float32
+        ):
             return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
     return model, loss
