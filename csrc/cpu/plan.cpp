@@ -11,6 +11,9 @@ constexpr int64_t kRowUnit = 16;     // whole panels on every tier
 constexpr int64_t kTileWidth = 48;   // whole tiles on every tier
 constexpr int64_t kWideBlock = 192;  // whole tiles and whole cache lines of codes
 
+// Measured on AVX2, packing costs more and a long step of K less than on the other tiers.
+bool is_avx2(const Engine& engine) { return engine.lanes == 8; }
+
 // Whether a's float32 values can take b's scale. All rows of b must share it. For a float a, it
 // must also be no larger than a code can be, or it could overflow a product that is finite.
 bool a_can_take_b_scale(const Product& product) {
@@ -43,7 +46,8 @@ Method choose_method(const Product& product, const Engine& engine) {
   if (streaming_pays && can_stream(product, engine)) return Method::kStream;
   // There is room to stage either the codes or their scales.
   const bool both_strided = b.is_strided() && b.scale.k_stride > 1;
-  return thin && !both_strided ? Method::kDot : Method::kBlocked;
+  const bool by_dots = thin || (is_avx2(engine) && m <= 2 * engine.tile_rows);
+  return by_dots && !both_strided ? Method::kDot : Method::kBlocked;
 }
 
 // Whether a method can scale partial sums over runs of this length, for less than scaling values.
@@ -90,6 +94,7 @@ void choose_blocking(const Product& product, Plan& plan) {
   const int64_t m = product.m;
   if (plan.method == Method::kNoSums) return set(256, 4096, 0, 0);
   if (plan.method == Method::kAxpy) return set(m, 4096, 0, 2048);
+  if (plan.method == Method::kDot && is_avx2(*plan.engine)) return set(m, 1024, 0, 4096);
   // The rows of a stay in L1.
   if (plan.method == Method::kDot) return set(m, 1024, 0, m <= 2 ? 4096 : m <= 4 ? 2048 : 1024);
   if (plan.method == Method::kStream) return set(64, 1024, 0, 2048);
@@ -98,6 +103,8 @@ void choose_blocking(const Product& product, Plan& plan) {
   // With few rows the time goes into fetching b, so it is read in long runs.
   if (m <= 96 && product.b.runs_across_k()) return set(m, 768, 2 * kWideBlock, 128);
   if (m <= 96) return set(m, 768, kTileWidth, 512);
+  if (is_avx2(*plan.engine) && !product.b.runs_across_k())
+    return set(512, 8 * kWideBlock, 2 * kTileWidth, 576);
   // If K goes by in one step, no sums are kept, and a part can be as wide as it likes.
   if (product.k <= 384 * plan.engine->depth) return set(256, 8 * kWideBlock, kWideBlock, 384);
   set(256, 3 * kWideBlock, kWideBlock, 256);

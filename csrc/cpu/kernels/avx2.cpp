@@ -3,8 +3,8 @@
 
 #define LOWP_LANES 8
 #include "cpu/kernels/shuffle_decode.h"
-#include "cpu/kernels/shuffle_dot.h"
 #include "cpu/kernels/shuffle_encode.h"
+#include "cpu/kernels/shuffle_matmul.h"
 #include "cpu/kernels/table.h"
 
 namespace lowp {
@@ -99,8 +99,57 @@ Floats widen(const Register (&halves)[2], int i) {
   return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(halves + i % 2)[i / 2]);
 }
 
+// Moves whole registers of 16-bit floats without a detour through 32-bit lanes.
+struct Avx2Codec : ShuffleCodec {
+  template <DType kType>
+  static LOWP_INLINE Floats load_floats(const char* x, int64_t count) {
+    if (kType == DType::kFloat32 || count < kLanes) return PlainCodec::load_floats<kType>(x, count);
+    const __m128i halves = load<__m128i>(x);
+    if (kType == DType::kFloat16) return _mm256_cvtph_ps(halves);
+    const Words into_high_halves = Words(lane_numbers()) * 0x02020000 + 0x01008080;
+    return Floats(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), __m256i(into_high_halves)));
+  }
+
+  template <DType kType>
+  static LOWP_INLINE void store_chunk(char* out, const Floats (&values)[4], int64_t count) {
+    if (kType == DType::kFloat32 || count < kChunk ||
+        (kType == DType::kBFloat16 && __builtin_expect(any_nan(values), 0))) {
+      return PlainCodec::store_chunk<kType>(out, values, count);
+    }
+    LOWP_UNROLL
+    for (int i = 0; i < 4; i += 2, out += kChunk) {
+      if (kType == DType::kBFloat16) {
+        store(out, round_to_bfloat16(values[i], values[i + 1]));
+      } else {
+        store(out, _mm256_cvtps_ph(values[i], _MM_FROUND_TO_NEAREST_INT));
+        store(out + kChunk / 2, _mm256_cvtps_ph(values[i + 1], _MM_FROUND_TO_NEAREST_INT));
+      }
+    }
+  }
+
+ private:
+  static LOWP_INLINE bool any_nan(const Floats (&values)[4]) {
+    return any_negative(Bytes(_mm256_cmp_ps(values[0], values[1], _CMP_UNORD_Q)) |
+                        Bytes(_mm256_cmp_ps(values[2], values[3], _CMP_UNORD_Q)));
+  }
+
+  // A NaN could round into the sign.
+  static LOWP_INLINE __m256i round_to_bfloat16(Floats first, Floats second) {
+    // That order puts the words' low halves before their high halves.
+    const __m256i a = _mm256_shuffle_epi8(__m256i(first), kFromQuads.vector());
+    const __m256i b = _mm256_shuffle_epi8(__m256i(second), kFromQuads.vector());
+    const HalfWords high = HalfWords(_mm256_unpackhi_epi64(a, b));
+    // The average's top bit is the carry out of low + 0x7FFF + (high & 1).
+    const __m256i average =
+        _mm256_avg_epu16(_mm256_unpacklo_epi64(a, b),
+                         __m256i((high & kept(HalfWords{} + 1)) | kept(HalfWords{} + 0x7FFE)));
+    return _mm256_permute4x64_epi64(__m256i(high + (HalfWords(average) >> 15)), 0xD8);
+  }
+};
+
 }  // namespace
 
-constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3>>(kCodecByShuffles);
+constexpr Kernels kAvx2Kernels = make_kernels<Float32Math<4, 3>>(make_codec<Avx2Codec>());
 
 }  // namespace lowp

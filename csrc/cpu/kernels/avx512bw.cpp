@@ -3,8 +3,8 @@
 #define LOWP_LANES 16
 #include "cpu/kernels/avx512_vectors.h"
 #include "cpu/kernels/shuffle_decode.h"
-#include "cpu/kernels/shuffle_dot.h"
 #include "cpu/kernels/shuffle_encode.h"
+#include "cpu/kernels/shuffle_matmul.h"
 #include "cpu/kernels/table.h"
 
 namespace lowp {
@@ -38,6 +38,6 @@ Floats widen(const Register (&halves)[2], int i) {
 
 }  // namespace
 
-constexpr Kernels kAvx512BwKernels = make_kernels<Float32Math<8, 3>>(kCodecByShuffles);
+constexpr Kernels kAvx512BwKernels = make_kernels<Float32Math<8, 3>>(make_codec<ShuffleCodec>());
 
 }  // namespace lowp

@@ -35,6 +35,18 @@ LOWP_INLINE void axpy_piece(const Decoder& decoder, const ThinArgs& args, int64_
   for (int i = 0; i < kRows * kVectors; ++i) store(sum_at(i), sums[i]);
 }
 
+// All four of those registers. A tier may overload it for a decoder.
+template <class Math, int kRows, int kBand, class Decoder>
+LOWP_INLINE void axpy_column(const Decoder& decoder, const ThinArgs& args, int64_t band,
+                             int64_t height, int64_t column, int64_t count, RowPrefetcher& ahead) {
+  if constexpr (kRows <= 4) {
+    axpy_piece<Math, kRows, 0, 4>(decoder, args, band, height, column, count, ahead);
+  } else {
+    axpy_piece<Math, kRows, 0, 2>(decoder, args, band, height, column, count, ahead);
+    axpy_piece<Math, kRows, 2, 2>(decoder, args, band, height, column, count, ahead);
+  }
+}
+
 // Walks a band of K from left to right, so that memory sees a few long streams.
 template <class Math, class Decoder, int kRows>
 void axpy(const ThinArgs& source) {
@@ -46,12 +58,7 @@ void axpy(const ThinArgs& source) {
     RowPrefetcher ahead = {args.b.data, (band + height) * args.b.stride, args.b.stride,
                            args.b.rows};
     in_steps<kChunk>(args.b.rows, [&](int64_t column, int64_t count) LOWP_INLINE_LAMBDA {
-      if constexpr (kRows <= 4) {
-        axpy_piece<Math, kRows, 0, 4>(decoder, args, band, height, column, count, ahead);
-      } else {
-        axpy_piece<Math, kRows, 0, 2>(decoder, args, band, height, column, count, ahead);
-        axpy_piece<Math, kRows, 2, 2>(decoder, args, band, height, column, count, ahead);
-      }
+      axpy_column<Math, kRows, kBand>(decoder, args, band, height, column, count, ahead);
     });
   }
 }

@@ -59,10 +59,11 @@ void encode_part_stochastic(const Band band, Scales scales, Noise noise, bool sa
 template <class Codec, DType kType, class Scales>
 void decode_part(const Band& band, Scales scales) {
   constexpr int64_t kSize = size_of(kType);
+  typename Codec::LineReader reader(band.line.size);
   const auto chunk = [&](const char* codes, int64_t column, int64_t count,
                          char* out) LOWP_INLINE_LAMBDA {
     Words values[4];
-    decode_chunk(load_bytes(codes, count), values);
+    reader.read(codes, column, count, values);
     Floats scaled[4];
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -75,6 +76,15 @@ void decode_part(const Band& band, Scales scales) {
 
 // What a tier may replace with something faster.
 struct PlainCodec {
+  // Is given the chunks of each line in their order.
+  struct LineReader {
+    LOWP_INLINE explicit LineReader(int64_t /*size*/) {}
+    LOWP_INLINE void read(const char* codes, int64_t /*column*/, int64_t count,
+                          Words (&values)[4]) {
+      decode_chunk(load_bytes(codes, count), values);
+    }
+  };
+
   template <DType kType>
   static LOWP_INLINE void store_chunk(char* out, const Floats (&values)[4], int64_t count) {
     LOWP_UNROLL

@@ -9,26 +9,32 @@ namespace lowp {
 namespace {
 
 // Each row gives one register of K. Transposing the codes, four to a word, before decoding them
-// takes a half or a quarter of the shuffles that transposing the values would.
+// takes a half or a quarter of the shuffles that transposing the values would. A tier may overload
+// this for a decoder.
+template <class Math, class Decoder>
+LOWP_INLINE void store_transposed(const Decoder& decoder, Words (&codes)[kLanes],
+                                  uint32_t* target) {
+  transpose(codes);
+  constexpr int kVectors = 4 / Math::kDepth;
+  LOWP_UNROLL
+  for (int quad = 0; quad < kLanes; ++quad) {
+    Words values[kVectors];
+    Math::decode_transposed(decoder, codes[quad], values);
+    LOWP_UNROLL
+    for (int i = 0; i < kVectors; ++i) store(target + (quad * kVectors + i) * kLanes, values[i]);
+  }
+}
+
 template <class Math, class Decoder>
 LOWP_INLINE void pack_codes_panel(const Decoder& decoder, const char* rows, int64_t stride,
                                   int64_t count, int64_t k, uint32_t* panel) {
-  constexpr int kVectors = 4 / Math::kDepth;
   in_steps<kChunk>(k, [&](int64_t at, int64_t left) LOWP_INLINE_LAMBDA {
     Words codes[kLanes];
     LOWP_UNROLL
     for (int row = 0; row < kLanes; ++row) {
       codes[row] = row < count ? load_bytes(rows + row * stride + at, left) : Words{};
     }
-    transpose(codes);
-    uint32_t* target = panel + at / Math::kDepth * kLanes;
-    LOWP_UNROLL
-    for (int quad = 0; quad < kLanes; ++quad) {
-      Words values[kVectors];
-      Math::decode_transposed(decoder, codes[quad], values);
-      LOWP_UNROLL
-      for (int i = 0; i < kVectors; ++i) store(target + (quad * kVectors + i) * kLanes, values[i]);
-    }
+    store_transposed<Math>(decoder, codes, panel + at / Math::kDepth * kLanes);
   });
 }
 

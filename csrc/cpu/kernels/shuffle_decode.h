@@ -16,6 +16,26 @@ void decode_chunk(Words codes, Words (&values)[4]) {
 
 void decode_quads(Words codes, Words (&values)[4]) { decode_chunk(in_quad_order(codes), values); }
 
+// Decodes a step ahead, as the whole chain is too long for the processor to overlap.
+class ShuffleLineReader {
+ public:
+  LOWP_INLINE explicit ShuffleLineReader(int64_t size) : size_(size) {}
+
+  LOWP_INLINE void read(const char* codes, int64_t column, int64_t count, Words (&values)[4]) {
+    if (column == 0) decoder_.decode</*kAlwaysMend=*/true>(load_bytes(codes, count), next_);
+    LOWP_UNROLL
+    for (int i = 0; i < 4; ++i) values[i] = Words(next_[i]);
+    if (const int64_t left = size_ - column - kChunk; count == kChunk && left > 0) {
+      decoder_.decode</*kAlwaysMend=*/true>(load_bytes(codes + kChunk, left), next_);
+    }
+  }
+
+ private:
+  int64_t size_;
+  HalfDecoder decoder_;
+  Halves next_ = {};
+};
+
 // Moves byte i of each word to where decode_float8 takes values[i] from.
 constexpr Table kFromQuads([](int at) { return at % 8 / 2 * 4 + at / 8 * 2 + at % 2; });
 constexpr Table kFromRuns([](int at) { return (at / 8 * 2 + at % 2) * 4 + at % 8 / 2; });

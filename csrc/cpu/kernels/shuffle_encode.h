@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/codec_kernels.h"
-#include "cpu/kernels/shuffle_tables.h"
+#include "cpu/kernels/shuffle_decode.h"
 
 namespace lowp {
 namespace {
@@ -64,11 +64,15 @@ LOWP_INLINE Words codes_of(const Quotients& q, Bytes rounded, bool saturate) {
   Bytes code =
       where_negative(exponent, kLowerBinade[exponent + 16], kUpperBinade[exponent]) | mantissa;
   code = greater(code, lesser(exponent + 23, zero + 7));  // the values with no mantissa
-  const Bytes largest =
-      Bytes(LOWP_MM(set1_epi8)(saturate ? hif8::kMax : hif8::kInf)) | (q.special & 1);
-  code = where_negative(15 - exponent - mantissa, largest, code);
-  code = with_sign(code, q.byte[3]);
-  code = where_negative(q.special & plus(q.mantissa, q.mantissa), zero + -128, code);
+  const Bytes too_large = 15 - exponent - mantissa;       // negative also for Inf and NaN
+  if (__builtin_expect(any_negative(too_large), 0)) {
+    const Bytes largest =
+        Bytes(LOWP_MM(set1_epi8)(saturate ? hif8::kMax : hif8::kInf)) | (q.special & 1);
+    code = with_sign(where_negative(too_large, largest, code), q.byte[3]);
+    code = where_negative(q.special & plus(q.mantissa, q.mantissa), zero + -128, code);
+  } else {
+    code = with_sign(code, q.byte[3]);
+  }
   return transpose_words<kLanes / 4>(Words(code));
 }
 
@@ -136,6 +140,7 @@ class ShuffleMomentEncoder {
 };
 
 struct ShuffleCodec : PlainCodec {
+  using LineReader = ShuffleLineReader;
   using FiniteMomentEncoder = ShuffleMomentEncoder;
 
   template <DType kType>
@@ -168,8 +173,6 @@ struct ShuffleCodec : PlainCodec {
     return codes_of(q, plus(q.mantissa, added), saturate);
   }
 };
-
-constexpr CodecKernels kCodecByShuffles = make_codec<ShuffleCodec>();
 
 }  // namespace
 }  // namespace lowp
