@@ -1,4 +1,4 @@
-"""The few-rows kernels decode common codes one way, and mend the rest, always or on demand."""
+"""The CPU kernels decode common codes one way, and mend the rest, always or on demand."""
 
 import pytest
 import torch
@@ -48,3 +48,20 @@ def test_stretches_with_and_without_zeros_take_turns(native, m, layout):
     b[150, 700], b[155, 1119], b[299, 0] = 0x80, 0x6F, 0xEF
     a = torch.randint(1, 4, (m, 1120)).float()
     assert_equal(product(native, a, b, None, layout), a.double() @ exact(b).t())
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(8, 20, 4200), (530, 100, 600), (100, 1600, 1200)])
+def test_sizes_beyond_the_long_steps_of_k(native, m, n, k):
+    a, b = oracle.integer_codes(m, k), oracle.integer_codes(n, k)
+    assert_equal(product(native, a, b, None, "NT"), exact(a) @ exact(b).t())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dequantize_rounds_at_and_beside_every_tie(native, dtype):
+    """The scales are the results. Among them are subnormals, and NaNs that could round to zero."""
+    high = torch.arange(-(1 << 15), 1 << 15, 127, dtype=torch.int32)
+    high = torch.cat([high, torch.tensor([-1, 0x7F7F, 0x7FFF], dtype=torch.int32)])
+    low = torch.tensor([0, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF]).int()
+    scale = (high[:, None] << 16 | low).view(torch.float32).reshape(-1, 1)
+    codes = torch.full((len(scale), 300), ONE, dtype=torch.uint8)
+    oracle.assert_same_bits(native.dequantize(codes, scale, dtype), scale.to(dtype).expand(-1, 300))
