@@ -10,12 +10,17 @@ import torch
 from probes import ROOT
 
 
+def follow_the_page(settings=""):
+    page, names = (ROOT / "docs/generation.md").read_text(encoding="utf-8"), {}
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    exec(code.replace("heads=2,", f"heads=2, num_key_value_heads=1, {settings}"), names)
+    return names
+
+
 @pytest.mark.slow
 @mock.patch.dict(os.environ)
 def test_the_documented_way():
-    page, names = (ROOT / "docs/generation.md").read_text(encoding="utf-8"), {}
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    exec(code.replace("heads=2,", "heads=2, num_key_value_heads=1,"), names)
+    names = follow_the_page()
     model = names["model"]
 
     def logits(prompt, **options):
@@ -32,6 +37,14 @@ def test_the_documented_way():
     calls = [each.name for each in profile.events()]
     assert {each for each in calls if each.startswith("lowp::")} == {"lowp::_cpu_frozen"}
     assert sum(each.startswith("Torch-Compiled Region") for each in calls) == 6
+    ids = prompts[1]
+    by_embedding = model(inputs_embeds=model.get_input_embeddings()(ids))
+    assert torch.equal(by_embedding.logits, model(ids, torch.ones_like(ids)).logits)
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        pytest.raises(RuntimeError, match="recompile"),
+    ):
+        follow_the_page('hidden_act="relu",')  # it must not run the first model's code
     model.forward = names["eager"]
     for prompt, got in zip(prompts, fast, strict=True):
         expected = logits(prompt)
