@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -90,7 +91,8 @@ def test_a_file_that_is_missing_or_cannot_be_read(capsys, command, name):
         ({"model_type": "lama"}, "lama"),
         ({"dtype": "bf16"}, "bf16"),
         ({"dtype": 16}, "16 as its dtype"),
-        ({"architectures": [3]}, "[3] as its architectures"),
+        # transformers 5.8 refuses this one itself.
+        ({"architectures": [3]}, r"\[3\] as its architectures|'architectures'.*\[3\]"),
         ({"max_position_embeddings": 1}, "a window needs 2"),
     ],
 )
@@ -98,7 +100,7 @@ def test_a_wrong_value_in_the_config(capsys, command, changes, cause):
     configure(**changes)
     shown = refusal(capsys, command)
     assert "config.json" in shown
-    assert cause in shown
+    assert re.search(cause, shown)
 
 
 @each_command
