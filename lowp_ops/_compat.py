@@ -100,6 +100,10 @@ count_dispatch_modes = optional("torch:_C._len_torch_dispatch_stack", lambda: 1,
 # The public functions take several times as long, on every call of a layer.
 is_any_autocast_on = optional("torch:_C._is_any_autocast_enabled", lambda: True, _UNFUSED)
 is_tracing = optional("torch:_C._is_tracing", lambda: True, _UNFUSED)
+GLOBAL_FORWARD_HOOKS = optional("torch.nn.modules.module:_global_forward_hooks", True, _UNFUSED)
+GLOBAL_FORWARD_PRE_HOOKS = optional(
+    "torch.nn.modules.module:_global_forward_pre_hooks", True, _UNFUSED
+)
 FUNCTIONAL_MODE = optional(
     "torch._subclasses.functional_tensor:FunctionalTensorMode",
     None,

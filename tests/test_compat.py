@@ -89,7 +89,7 @@ with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError):
         warnings.simplefilter("always")
         import lowp_ops, lowp_ops.distributed
 messages = [str(each.message) for each in caught if "Upgrade lowp-ops" in str(each.message)]
-assert len(messages) == len(set(messages)) == 12, messages
+assert len(messages) == len(set(messages)) == 14, messages
 warnings.filterwarnings("error", ".*Upgrade lowp-ops")
 
 layer, x = torch.nn.Linear(32, 8), torch.randn(4, 32)

@@ -14,6 +14,7 @@ from lowp_ops._compat import extension_file
 
 try:
     import lowp_ops._backends._cpu as _cpu
+    from lowp_ops._backends._cpu import connect  # a module built from older sources lacks it
 except ModuleNotFoundError as error:
     raise not_built(
         "its native module was not built, as happens when the installer finds no working C++ "
@@ -48,7 +49,7 @@ def _choose_tier() -> None:
 def _connect_to_torch() -> None:
     try:
         library = ctypes.CDLL(extension_file())
-        _cpu.connect(Tensor, lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
+        connect(Tensor, lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
     except (OSError, AttributeError) as error:
         raise BackendUnavailableError(
             f"torch {torch.__version__} lacks a part of the stable C interface ({error}). "

@@ -12,6 +12,8 @@ from lowp_ops import _backends
 from lowp_ops._compat import (
     FORWARD_HOOKS,
     FORWARD_PRE_HOOKS,
+    GLOBAL_FORWARD_HOOKS,
+    GLOBAL_FORWARD_PRE_HOOKS,
     are_transforms_active,
     count_dispatch_modes,
     in_forward_mode,
@@ -41,6 +43,8 @@ def multiply(frozen: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
         or "forward" in own
         or own.get(FORWARD_HOOKS, True)
         or own.get(FORWARD_PRE_HOOKS, True)
+        or GLOBAL_FORWARD_HOOKS
+        or GLOBAL_FORWARD_PRE_HOOKS
         or type(codes := own[_CODES_TABLE]["codes"]) not in _PLAIN
         or _backends.forced not in (None, "cpu")
         or is_any_autocast_on()

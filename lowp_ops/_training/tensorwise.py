@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.overrides import has_torch_function_unary
 
 from lowp_ops._backends import is_cpus, may_fuse
 from lowp_ops._compat import in_forward_mode
@@ -44,6 +45,7 @@ def _serves(strategy: LinearStrategy, x: Tensor, weight: Tensor) -> bool:
         and is_stock(strategy, "quantize_weight")
         and is_stock(strategy, "matmul")
         and may_fuse(x)
+        and not has_torch_function_unary(x)  # a TorchFunctionMode knows only the public ops
         and not in_forward_mode()
     )
 

@@ -1,5 +1,6 @@
 """The usual CPU calls skip the Python backend, and give its results and errors."""
 
+import runpy
 import weakref
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_good_call_excuses_no_bad_one(name):
             ]
             wrong = wrong[: 4 if index == 0 and name in ("amax", "quantize", "dequantize") else 5]
             wrong = [each for each in wrong if not (each.is_meta and name in ("amax", "quantize"))]
+            wrong += [good.view(torch.uint4)] if good.dtype == torch.uint8 else []
         else:
             wrong = {list: [[1, 5], [1]], float: [0.5], str: ["NX"], torch.dtype: [torch.uint8]}[
                 type(good)
@@ -82,3 +84,9 @@ def test_the_native_plans_are_bounded():
         assert amax(torch.full([size], -float(size))) == size
     assert len(alive) == 19
     assert 0 < sum(each() is not None for each in alive) <= 8
+
+
+def test_a_stale_native_module_asks_to_be_rebuilt(monkeypatch):
+    monkeypatch.delattr(cpu._cpu, "connect")
+    with pytest.raises(RuntimeError, match=r"does not load .*connect.*Rebuild lowp-ops"):
+        runpy.run_path(cpu.__file__)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 import lowp_ops
 
@@ -106,6 +108,23 @@ def test_hooks_on_the_frozen_weight_still_run():
     assert torch.equal(before(x), layer(2 * x))
     assert torch.equal(after(x), -layer(x))
     assert replaced(x) is x
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "register", [register_module_forward_hook, register_module_forward_pre_hook]
+)
+def test_global_hooks_see_the_frozen_weight(register):
+    layer, seen = frozen(), []
+    with register(lambda module, *_: seen.append(module)):
+        layer(torch.randn(2, 32))
+    assert set(seen) == {layer, layer.frozen_weight}
+
+
+def test_a_function_mode_sees_a_trained_layers_public_ops():
+    graph = make_fx(lowp_ops.nn.HiFloat8Linear(32, 5), pre_dispatch=True)(torch.randn(2, 32)).graph
+    ops = [str(node.target) for node in graph.nodes if str(node.target).startswith("lowp.")]
+    assert ops == [*["lowp.hifloat8_quantize.default"] * 2, "lowp.hifloat8_matmul.default"]
 
 
 @pytest.mark.parametrize("label", ["_cpu_frozen", "_cpu_tensorwise"])
