@@ -95,7 +95,7 @@ class _Clock(transformers.generation.BaseStreamer):
 def seconds(model, new_tokens=NEW_TOKENS, **options):
     """One call of `generate`. The prompt's time runs from that call to the first new token."""
     prompt, clock = torch.arange(100, 100 + PROMPT_TOKENS)[None], _Clock()
-    options |= {"min_new_tokens": 1 + new_tokens, "max_new_tokens": 1 + new_tokens}
+    options |= {"eos_token_id": None, "max_new_tokens": 1 + new_tokens}
     start = time.perf_counter()
     model.generate(prompt, do_sample=False, streamer=clock, **options)
     _, first, *later = clock.times  # a streamer is given the prompt too
