@@ -25,7 +25,7 @@ constexpr int32_t kCpu = 1;
 
 const Exchange* exchange = nullptr;
 PyTypeObject* tensor_type = nullptr;
-PyObject *untyped_storage, *nbytes, *storage_offset, *dtype_name;  // the names of attributes
+PyObject *untyped_storage, *nbytes, *storage_offset;  // the names of those methods
 
 std::optional<DType> dtype_of(const Described& tensor) {
   switch (tensor.type_code << 8 | tensor.bits) {
@@ -68,7 +68,6 @@ void set_tensor_type(py::handle type) {
   untyped_storage = PyUnicode_InternFromString("untyped_storage");
   nbytes = PyUnicode_InternFromString("nbytes");
   storage_offset = PyUnicode_InternFromString("storage_offset");
-  dtype_name = PyUnicode_InternFromString("dtype");
 }
 
 std::optional<Tensor> read_tensor(py::handle object) {
@@ -96,10 +95,6 @@ bool Arguments::read(PyObject* const* objects, size_t count) {
     const std::optional<Tensor>& tensor = tensors[i] = read_tensor(objects[i]);
     if (!tensor || !fits_its_storage(*tensor, objects[i])) return false;
     sign(char(tensor->dtype), tensor->sizes.data(), tensor->sizes.size() * sizeof(int64_t));
-    if (tensor->dtype == DType::kCodes) {  // DLPack describes uint1 to uint7 as uint8
-      py::object dtype = owned(PyObject_GetAttr(objects[i], dtype_name));
-      sign('o', &dtype.ptr(), sizeof(PyObject*));
-    }
   }
   return true;
 }

@@ -58,7 +58,6 @@ def test_a_good_call_excuses_no_bad_one(name):
             ]
             wrong = wrong[: 4 if index == 0 and name in ("amax", "quantize", "dequantize") else 5]
             wrong = [each for each in wrong if not (each.is_meta and name in ("amax", "quantize"))]
-            wrong += [good.view(torch.uint4)] if good.dtype == torch.uint8 else []
         else:
             wrong = {list: [[1, 5], [1]], float: [0.5], str: ["NX"], torch.dtype: [torch.uint8]}[
                 type(good)
