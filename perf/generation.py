@@ -70,7 +70,8 @@ def fast(model):
         "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe,
         "size_asserts": False,
     }
-    eager, compiled = model.forward, torch.compile(model.forward, options=options)
+    eager = model.forward
+    compiled = torch.compile(eager, options=options, isolate_recompiles=True)
 
     @functools.wraps(eager)
     def forward(input_ids, **kwargs):

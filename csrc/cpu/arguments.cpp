@@ -25,7 +25,7 @@ constexpr int32_t kCpu = 1;
 
 const Exchange* exchange = nullptr;
 PyTypeObject* tensor_type = nullptr;
-PyObject *untyped_storage, *nbytes, *storage_offset;  // the names of those methods
+py::handle untyped_storage, nbytes, storage_offset, dtype_name, uint8;  // looked up once
 
 std::optional<DType> dtype_of(const Described& tensor) {
   switch (tensor.type_code << 8 | tensor.bits) {
@@ -47,8 +47,8 @@ py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-py::object call(py::handle object, PyObject* method) {
-  return owned(PyObject_CallMethodNoArgs(object.ptr(), method));
+py::object call(py::handle object, py::handle method) {
+  return owned(PyObject_Vectorcall(method.ptr(), &object.ptr(), 1, nullptr));
 }
 
 bool fits_its_storage(const Tensor& tensor, py::handle object) {
@@ -59,15 +59,18 @@ bool fits_its_storage(const Tensor& tensor, py::handle object) {
 
 }  // namespace
 
-void set_tensor_type(py::handle type) {
+void learn_tensors(py::handle torch) {
+  const py::object type = torch.attr("Tensor");
   const auto capsule = type.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
   exchange = capsule.get_pointer<Exchange>();
   while (exchange && exchange->major_version != 1) exchange = exchange->older;
   if (!exchange || !exchange->describe) throw py::attribute_error("it has no DLPack version 1");
   tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
-  untyped_storage = PyUnicode_InternFromString("untyped_storage");
-  nbytes = PyUnicode_InternFromString("nbytes");
-  storage_offset = PyUnicode_InternFromString("storage_offset");
+  untyped_storage = py::getattr(type, "untyped_storage").release();
+  storage_offset = py::getattr(type, "storage_offset").release();
+  nbytes = py::getattr(torch.attr("UntypedStorage"), "nbytes").release();
+  uint8 = py::getattr(torch, "uint8").release();
+  dtype_name = PyUnicode_InternFromString("dtype");
 }
 
 std::optional<Tensor> read_tensor(py::handle object) {
@@ -94,6 +97,9 @@ bool Arguments::read(PyObject* const* objects, size_t count) {
     }
     const std::optional<Tensor>& tensor = tensors[i] = read_tensor(objects[i]);
     if (!tensor || !fits_its_storage(*tensor, objects[i])) return false;
+    // DLPack describes uint4 and its like as uint8.
+    if (tensor->dtype == DType::kCodes && !py::getattr(objects[i], dtype_name).is(uint8))
+      return false;
     sign(char(tensor->dtype), tensor->sizes.data(), tensor->sizes.size() * sizeof(int64_t));
   }
   return true;

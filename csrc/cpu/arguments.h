@@ -11,8 +11,8 @@
 
 namespace lowp {
 
-// Learns from torch.Tensor how to read its instances.
-void set_tensor_type(pybind11::handle type);
+// Learns from the module how to read its tensors.
+void learn_tensors(pybind11::handle torch);
 
 // None unless it is a dense CPU tensor, of a type that HiF8's ops take.
 std::optional<Tensor> read_tensor(pybind11::handle object);

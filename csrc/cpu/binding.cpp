@@ -20,8 +20,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("current_tier", current_tier);
   module.def("has_vnni", has_vnni);
   module.def("set_tier", set_tier);
-  module.def("connect", [](py::handle tensor_type, const py::function& address_of) {
-    set_tensor_type(tensor_type);
+  module.def("connect", [](py::handle torch, const py::function& address_of) {
+    learn_tensors(torch);
     stable::connect([&](const char* name) { return address_of(name).cast<uintptr_t>(); });
     stable::implement("_cpu_frozen", frozen_linear);
     stable::implement("_cpu_tensorwise", tensorwise_linear);

@@ -49,7 +49,7 @@ def _choose_tier() -> None:
 def _connect_to_torch() -> None:
     try:
         library = ctypes.CDLL(extension_file())
-        connect(Tensor, lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
+        connect(torch, lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
     except (OSError, AttributeError) as error:
         raise BackendUnavailableError(
             f"torch {torch.__version__} lacks a part of the stable C interface ({error}). "

@@ -89,3 +89,10 @@ def test_a_stale_native_module_asks_to_be_rebuilt(monkeypatch):
     monkeypatch.delattr(cpu._cpu, "connect")
     with pytest.raises(RuntimeError, match=r"does not load .*connect.*Rebuild lowp-ops"):
         runpy.run_path(cpu.__file__)
+
+
+def test_a_narrower_integer_does_not_pass_for_codes():
+    codes = normal_codes(4, 6)
+    LOWP.hifloat8_dequantize(codes)
+    with pytest.raises(TypeError, match="uint4"):
+        LOWP.hifloat8_dequantize(codes.view(torch.uint4))
