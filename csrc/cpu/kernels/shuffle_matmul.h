@@ -58,7 +58,10 @@ class DotLoop<Math, Hif8Decoder, kScales, kRows> {
   static LOWP_INLINE void multiply(const ThinArgs& args, const LaneScales& scales,
                                    const Rows<kWidth>& b, uint64_t chunk, const Halves* halves,
                                    Totals& sums) {
-    const uint32_t* a = args.a + chunk * kChunk;
+    // From one pointer for the chunk, GCC 12 takes these loads through the stack.
+    const auto a = [&](int r, int i) LOWP_INLINE_LAMBDA {
+      return load<Floats>(args.a + r * args.a_stride + chunk * kChunk + i * kLanes);
+    };
     Floats factors[kWidth] = {};
     LOWP_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -77,12 +80,10 @@ class DotLoop<Math, Hif8Decoder, kScales, kRows> {
       }
       LOWP_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Floats row = kept(load<Floats>(a + r * args.a_stride + i * kLanes));
+        const Floats row = kept(a(r, i));
         LOWP_UNROLL
         for (int w = 0; w < kWidth; ++w) {
           sums[r][w] = add_product(sums[r][w], row, values[w]);
-          // Or GCC would reorder the products, and run out of registers.
-          if (kRows > 2) asm volatile("" : "+v"(sums[r][w]));
         }
       }
     }
