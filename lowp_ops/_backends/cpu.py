@@ -14,14 +14,15 @@ from lowp_ops._compat import extension_file
 
 try:
     import lowp_ops._backends._cpu as _cpu
-    from lowp_ops._backends._cpu import connect  # a module built from older sources lacks it
+
+    connect = _cpu.connect  # a module built from older sources lacks it
 except ModuleNotFoundError as error:
     raise not_built(
         "its native module was not built, as happens when the installer finds no working C++ "
         "compiler. Install GCC 10+ or Clang 12+, then reinstall lowp-ops with pip's "
         "--force-reinstall --no-deps --no-cache-dir"
     ) from error
-except ImportError as error:
+except (ImportError, AttributeError) as error:
     raise BackendUnavailableError(
         f"its native module does not load ({error}). Rebuild lowp-ops on this machine"
     ) from error
