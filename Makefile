@@ -66,8 +66,9 @@ test-sanitize: build/sanitize/.built
 # From PyPI each torch takes gigabytes, so CI leaves these out. PYTHON=python3.10 is the oldest Python.
 oldest_PINS := torch==2.11.0 transformers==5.8.0
 newest_PINS := torch==2.16.0 triton==3.9.0
-VERSION_TESTS := tests/ops/test_registration.py tests/test_packaging.py::test_from_a_git_url \
-	$(patsubst %,tests/test_%.py,compat docs public_api reference) tests/stored tests/ops/test_transforms.py \
+VERSION_TESTS := tests/test_packaging.py::test_from_a_git_url tests/stored \
+	$(patsubst %,tests/test_%.py,compat docs public_api reference) \
+	$(patsubst %,tests/ops/test_%.py,native_calls native_layers registration transforms) \
 	$(patsubst %,tests/models/test_%.py,compiled convert kinds) \
 	$(patsubst %,tests/integrations/test_%.py,cache experts quantizer trainer) \
 	$(patsubst %,tests/training/test_%.py,compile compress compress_compiled fp8 linear) \
