@@ -8,6 +8,7 @@ from oracle import exact
 
 CODES = torch.arange(256, dtype=torch.uint8)
 ONE = 0x08
+INT8, E4M3 = torch.int8, torch.float8_e4m3fn
 
 
 def assert_equal(actual, expected):
@@ -18,17 +19,24 @@ def product(native, a, b, scale, layout):
     """Takes b as [N, K]."""
     if layout == "NN":
         b, scale = b.t().contiguous(), None if scale is None else scale.t().contiguous()
-    return native.matmul(a, b, None, scale, layout)
+    if b.dtype == torch.uint8:
+        return native.matmul(a, b, None, scale, layout)
+    return native._coded_matmul(a, b, None, scale, layout, torch.float32, None, None, 0)
 
 
-@pytest.mark.parametrize("layout", ["NT", "NN"])
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.uint8, "NT"), (torch.uint8, "NN"), (E4M3, "NT"), (INT8, "NT")],
+    ids=["NT", "NN", "e4m3", "int8"],
+)
 @pytest.mark.parametrize(
     ("k", "places", "groups"),
     [(64 + 13, range(77), 1), (128, range(64, 128), 4), (2048, [0, 63, 64, 1000, 2047], 1)],
     ids=["short", "groups", "long"],
 )
 @pytest.mark.parametrize("m", [1, 2, 3, 4, 8])
-def test_every_code_in_every_place_among_common_ones(native, m, k, places, groups, layout):
+def test_every_code_in_every_place_among_common_ones(native, m, k, places, groups, dtype, layout):
+    values = exact(CODES) if dtype == torch.uint8 else CODES.view(dtype).double()
     scale = None if groups == 1 else torch.exp2(torch.randint(-2, 3, (256, groups)).float())
     for place in places:
         b = torch.full((256, k), ONE, dtype=torch.uint8)
@@ -36,8 +44,8 @@ def test_every_code_in_every_place_among_common_ones(native, m, k, places, group
         a = torch.zeros(m, k)  # with one term, no sum rounds
         a[:, place] = torch.exp2(torch.arange(m))
         factors = 1 if scale is None else scale[:, place * groups // k]
-        expected = a[:, place, None].double() * exact(CODES) * factors
-        assert_equal(product(native, a, b, scale, layout), expected)
+        expected = a[:, place, None].double() * values * factors
+        assert_equal(product(native, a, b.view(dtype), scale, layout), expected)
 
 
 @pytest.mark.parametrize("layout", ["NT", "NN"])
@@ -48,6 +56,16 @@ def test_stretches_with_and_without_zeros_take_turns(native, m, layout):
     b[150, 700], b[155, 1119], b[299, 0] = 0x80, 0x6F, 0xEF
     a = torch.randint(1, 4, (m, 1120)).float()
     assert_equal(product(native, a, b, None, layout), a.double() @ exact(b).t())
+
+
+@pytest.mark.parametrize("m", [1, 4])
+def test_e4m3_stretches_with_and_without_subnormals_take_turns(native, m):
+    b = torch.randint(1, 4, (300, 1120)).float()
+    rare = (torch.arange(300) // 7 % 2 == 0)[:, None] & (torch.rand(b.shape) < 0.5)
+    b = torch.where(rare, torch.randint(-7, 8, b.shape) / 512, b)
+    b[150, 700] = b[155, 1119] = torch.nan
+    a = torch.randint(1, 4, (m, 1120)).float()
+    assert_equal(product(native, a, b.to(E4M3), None, "NT"), a.double() @ b.double().t())
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(8, 20, 4200), (530, 100, 600), (100, 1600, 1200)])

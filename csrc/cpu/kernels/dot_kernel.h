@@ -81,9 +81,9 @@ LOWP_INLINE void dot_chunk(const Decoder& decoder, const ThinArgs& args, const L
   }
 }
 
-// The loop over the rows' whole registers of codes. A tier may specialize it.
+// The loop over the rows' whole registers of codes.
 template <class Math, class Decoder, DotScales kScales, int kRows>
-class DotLoop {
+class PlainDotLoop {
  public:
   // The sums may take half of the registers.
   static constexpr int kFit = kLanes / kRows, kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
@@ -94,6 +94,10 @@ class DotLoop {
       dot_chunk<Math, kScales>(decoder, args, scales, b, i, kChunk, sums);
   }
 };
+
+// A tier may specialize this.
+template <class Math, class Decoder, DotScales kScales, int kRows>
+class DotLoop : public PlainDotLoop<Math, Decoder, kScales, kRows> {};
 
 // Over all kLanes registers, lane i of the result is the sum of register i's lanes.
 template <int kFirst, int kCount, int kRows, int kWidth>

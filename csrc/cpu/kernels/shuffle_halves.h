@@ -1,6 +1,7 @@
-// HiF8 codes to float16, which one instruction widens to float32.
+// HiF8 and e4m3 codes to float16, which one instruction widens to float32.
 #pragma once
 
+#include "cpu/kernels/other_formats.h"
 #include "cpu/kernels/shuffle_tables.h"
 
 namespace lowp {
@@ -15,15 +16,15 @@ namespace {
 // no mantissa), 15 (below 2^-11, down to float16's subnormals) and 13 (from 2^12 to Inf).
 namespace half {
 
-constexpr int pattern_of(int magnitude) {
-  if (magnitude == hif8::kInf) return 0x7C00;
-  const int bits = hif8::decode(magnitude), exponent = (bits >> 23) - 127;
+constexpr int pattern_of(int bits) {
+  const int exponent = (bits >> 23) - 127;
+  if (exponent == 128) return bits >> 13 & 0x7FFF;
   if (exponent >= -14) return (exponent + 15) << 10 | (bits >> 13 & 0x3FF);
   return bits ? (0x400 | (bits >> 13 & 0x3FF)) >> (-14 - exponent) : 0;
 }
 constexpr int flip(int family) { return family >= 8 && (family & 2) ? (family >= 12 ? 6 : 4) : 0; }
 constexpr int pattern(int family, int rank) {
-  return pattern_of(family << 3 | (rank ^ flip(family)));
+  return pattern_of(hif8::decode(family << 3 | (rank ^ flip(family))));
 }
 
 // A code's index is its rank, plus 8 for one bit of mantissa, or plus 128, which looks up zeros,
@@ -74,6 +75,11 @@ constexpr Table kMendLow([](int at) { return mend(0, at); });
 // A register of codes, decoded into memory: from there, widening takes half the work.
 struct Halves {
   Register pairs[2];
+
+  LOWP_INLINE void store(Bytes low, Bytes high) {
+    *this = {{interleave(0, low, high), interleave(1, low, high)}};
+    asm("" : "+m"(*this));
+  }
   LOWP_INLINE Floats operator[](int i) const { return widen(pairs, i); }
 };
 
@@ -94,14 +100,57 @@ class HalfDecoder {
       low = plus(low, half::kMendLow[at]);
       high = plus(high, half::kMendHigh[at]) | (codes == nan_);
     }
-    halves = {{interleave(0, low, high), interleave(1, low, high)}};
-    asm("" : "+m"(halves));
+    halves.store(low, high);
     return needs_mending;
   }
 
  private:
   Bytes top_bits_ = kept(Bytes{} - 8), nan_ = kept(Bytes{} + int8_t(hif8::kNan));
   Bytes first_mended_ = kept(Bytes{} + int8_t(half::kFirstMended));
+};
+
+// An e4m3 code is a float16 with another bias, except for its subnormals and NaN.
+namespace e4m3 {
+
+constexpr int kBias = (15 - 7) << 2;  // in the high byte
+
+// By the low four bits of `rarity` below.
+constexpr int mend(int byte, int at) {
+  const int magnitude = at ? at & 7 : 0x7F;
+  const int plain = (magnitude << 7) + (kBias << 8);
+  return (half::pattern_of(magnitude_bits(DType::kE4m3, magnitude)) ^ plain) >> 8 * byte;
+}
+
+constexpr Table kLow([](int magnitude) { return magnitude << 7; });
+constexpr Table kMendHigh([](int at) { return mend(1, at); });
+constexpr Table kMendLow([](int at) { return mend(0, at); });
+
+}  // namespace e4m3
+
+// As HalfDecoder.
+class E4m3HalfDecoder {
+ public:
+  template <bool kAlwaysMend>
+  LOWP_INLINE bool decode(Words words, Halves& halves) const {
+    const Bytes codes = kept(Bytes(in_widening_order(words))), magnitudes = codes & low_bits_;
+    Bytes low = e4m3::kLow[magnitudes];
+    Bytes high = Bytes(LOWP_MM(avg_epu8)(Register(magnitudes), Register(twice_bias_)));
+    // -128 for NaN, -8 to -1 for the subnormals, and not negative for the rest.
+    const Bytes rarity =
+        Bytes(LOWP_MM(subs_epi8)(Register(plus(magnitudes, one_)), Register(nine_)));
+    const bool needs_mending = any_negative(rarity);
+    if (kAlwaysMend || __builtin_expect(needs_mending, 0)) {
+      const Bytes at = rarity ^ ~low_bits_;
+      low ^= e4m3::kMendLow[at];
+      high ^= e4m3::kMendHigh[at];
+    }
+    halves.store(low, high | (codes ^ magnitudes));
+    return needs_mending;
+  }
+
+ private:
+  Bytes low_bits_ = kept(Bytes{} + 0x7F), one_ = kept(Bytes{} + 1), nine_ = kept(Bytes{} + 9);
+  Bytes twice_bias_ = kept(Bytes{} + (2 * e4m3::kBias - 1));  // the average rounds up
 };
 
 // Byte i of each word goes to quarter i of the register.

@@ -1,4 +1,4 @@
-// The matmul's loops over HiF8 codes on the shuffle tiers. They decode well ahead of using the
+// The matmul's loops over codes on the shuffle tiers. They decode well ahead of using the
 // values, as the whole chain is too long for the processor to overlap.
 #pragma once
 
@@ -9,13 +9,14 @@
 namespace lowp {
 namespace {
 
-template <class Math, DotScales kScales, int kRows>
-class DotLoop<Math, Hif8Decoder, kScales, kRows> {
+template <class ToHalves, DotScales kScales, int kRows, int kRowsOfB>
+class HalfDotLoop {
  public:
-  static constexpr int kWidth = kLanes / kRows >= 4 ? 4 : 2;
+  static constexpr int kWidth = kRowsOfB;
   typedef Floats Totals[kRows][kWidth];
 
-  LOWP_INLINE void run(const Hif8Decoder&, const ThinArgs& args, const LaneScales& scales,
+  template <class Decoder>
+  LOWP_INLINE void run(const Decoder&, const ThinArgs& args, const LaneScales& scales,
                        Rows<kWidth>& b, int64_t chunks, Totals& sums) {
     if (chunks == 0) return;
     const int64_t mended = kScales == DotScales::kValuesOfB || mends_often_
@@ -32,7 +33,7 @@ class DotLoop<Math, Hif8Decoder, kScales, kRows> {
   template <bool kAlwaysMend>
   static LOWP_INLINE int64_t walk(const ThinArgs& args, const LaneScales& scales, Rows<kWidth>& b,
                                   uint64_t chunks, Totals& sums) {
-    const HalfDecoder decoder;
+    const ToHalves decoder;
     Halves steps[2][kWidth], *current = steps[0], *next = steps[1];
     int64_t mended = 0;
     const auto decode = [&](uint64_t chunk, Halves* halves) LOWP_INLINE_LAMBDA {
@@ -42,7 +43,7 @@ class DotLoop<Math, Hif8Decoder, kScales, kRows> {
         prefetch</*kIntoL1=*/kRows <= 2>(b.codes[w], ahead);
         Words codes = load<Words>(b.codes[w] + chunk * kChunk);
         if (kScales == DotScales::kSumsOfB) codes = in_quad_order(codes);
-        if (decoder.decode<kAlwaysMend>(codes, halves[w])) ++mended;
+        if (decoder.template decode<kAlwaysMend>(codes, halves[w])) ++mended;
       }
     };
     decode(0, current);
@@ -90,6 +91,55 @@ class DotLoop<Math, Hif8Decoder, kScales, kRows> {
   }
 
   bool mends_often_ = false;  // in the rows before
+};
+
+template <class Math, DotScales kScales, int kRows>
+class DotLoop<Math, Hif8Decoder, kScales, kRows>
+    : public HalfDotLoop<HalfDecoder, kScales, kRows, kLanes / kRows >= 4 ? 4 : 2> {};
+
+template <class Math, DotScales kScales, int kRows>
+class DotLoop<Math, OtherDecoder, kScales, kRows> {
+  typedef PlainDotLoop<Math, OtherDecoder, kScales, kRows> Plain;
+
+ public:
+  static constexpr int kWidth = Plain::kWidth;
+
+  LOWP_INLINE void run(const OtherDecoder& decoder, const ThinArgs& args, const LaneScales& scales,
+                       Rows<kWidth>& b, int64_t chunks, Floats (&sums)[kRows][kWidth]) {
+    if constexpr (kRows <= 4 && kScales != DotScales::kValuesOfB) {
+      if (args.b.dtype == DType::kE4m3) return e4m3_.run(decoder, args, scales, b, chunks, sums);
+    }
+    if constexpr (kScales == DotScales::kNone) {
+      if (args.b.dtype == DType::kInt8) return add_integers(args, b, chunks, sums);
+    }
+    Plain().run(decoder, args, scales, b, chunks, sums);
+  }
+
+ private:
+  // From memory, one instruction spreads the codes over the lanes.
+  static LOWP_INLINE void add_integers(const ThinArgs& args, const Rows<kWidth>& b, uint64_t chunks,
+                                       Floats (&sums)[kRows][kWidth]) {
+    for (uint64_t chunk = 0; chunk < chunks; ++chunk) {
+      const int64_t ahead = b.ahead_of(chunk, args.b);
+      LOWP_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int64_t k = chunk * kChunk + i * kLanes;
+        LOWP_UNROLL
+        for (int w = 0; w < kWidth; ++w) {
+          if (i == 0) prefetch</*kIntoL1=*/kRows <= 2>(b.codes[w], ahead);
+          const __m128i codes = load_prefix<__m128i>(b.codes[w] + k, kLanes);
+          const Floats values = LOWP_MM(cvtepi32_ps)(LOWP_MM(cvtepi8_epi32)(codes));
+          LOWP_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const Floats row = load<Floats>(args.a + r * args.a_stride + k);
+            sums[r][w] = add_product(sums[r][w], row, values);
+          }
+        }
+      }
+    }
+  }
+
+  HalfDotLoop<E4m3HalfDecoder, kScales, kRows, kWidth> e4m3_;
 };
 
 template <class Math, int kRows, int kBand>
