@@ -72,7 +72,10 @@ class LaneScaler {
     }
     find_blocks(b_, span, lane_width, size, blocks);
     int32_t* windows = blocks + size;
-    const int32_t last_window = int32_t(std::max<int64_t>(0, blocks_of(b_, span).k - lanes));
+    scales_.by_registers = scales_by_registers(lanes) && !on_values && !scales_.a &&
+                           b_.k_block % (4 * lanes) == 0 && span.k % (4 * lanes) == 0;
+    const int64_t window_size = scales_.by_registers ? 1 : lanes;
+    const int32_t last_window = int32_t(std::max<int64_t>(0, blocks_of(b_, span).k - window_size));
     for (int64_t i = 0; i < size / lanes; ++i) {
       const int32_t window = windows[i] = std::min(blocks[i * lanes], last_window);
       for (int64_t lane = 0; lane < lanes; ++lane) blocks[i * lanes + lane] -= window;
@@ -81,7 +84,9 @@ class LaneScaler {
     scales_.picks = blocks;
   }
 
-  bool scales_sums() const { return scales_.scaling == Scaling::kPartialSums; }
+  bool takes_quads() const {
+    return scales_.scaling == Scaling::kPartialSums && !scales_.by_registers;
+  }
   bool stages() const { return b_.k_stride > 1; }
 
   // `strip` is of b.
@@ -140,7 +145,7 @@ void multiply_by_dots(const Product& product, const Plan& plan, const Part& part
     const int64_t k = std::min(plan.k_step, product.k - k0);
     const Panels a = pack_rows(product, plan, {part.row, part.rows, k0, k});
     scaler.prepare(product, plan, {part.row, part.rows, k0, k});
-    for (int64_t row = 0; scaler.scales_sums() && row < part.rows; ++row) {
+    for (int64_t row = 0; scaler.takes_quads() && row < part.rows; ++row) {
       engine.to_quad_order(a.data + row * a.stride, k);
     }
     const bool staged = product.b.is_strided() || scaler.stages();

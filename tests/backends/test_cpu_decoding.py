@@ -1,5 +1,7 @@
 """The CPU kernels decode common codes one way, and mend the rest, always or on demand."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from oracle import exact
 
 CODES = torch.arange(256, dtype=torch.uint8)
 ONE = 0x08
-INT8, E4M3 = torch.int8, torch.float8_e4m3fn
+INT8, E4M3, E5M2 = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def assert_equal(actual, expected):
@@ -26,13 +28,18 @@ def product(native, a, b, scale, layout):
 
 @pytest.mark.parametrize(
     ("dtype", "layout"),
-    [(torch.uint8, "NT"), (torch.uint8, "NN"), (E4M3, "NT"), (INT8, "NT")],
-    ids=["NT", "NN", "e4m3", "int8"],
+    [(torch.uint8, "NT"), (torch.uint8, "NN"), (E4M3, "NT"), (E5M2, "NT"), (INT8, "NT")],
+    ids=["NT", "NN", "e4m3", "e5m2", "int8"],
 )
 @pytest.mark.parametrize(
     ("k", "places", "groups"),
-    [(64 + 13, range(77), 1), (128, range(64, 128), 4), (2048, [0, 63, 64, 1000, 2047], 1)],
-    ids=["short", "groups", "long"],
+    [
+        (64 + 13, range(77), 1),
+        (128, range(64, 128), 4),
+        (128, range(64, 128), 8),
+        (2048, [0, 63, 64, 1000, 2047], 1),
+    ],
+    ids=["short", "groups of 32", "groups of 16", "long"],
 )
 @pytest.mark.parametrize("m", [1, 2, 3, 4, 8])
 def test_every_code_in_every_place_among_common_ones(native, m, k, places, groups, dtype, layout):
@@ -72,6 +79,18 @@ def test_e4m3_stretches_with_and_without_subnormals_take_turns(native, m):
 def test_sizes_beyond_the_long_steps_of_k(native, m, n, k):
     a, b = oracle.integer_codes(m, k), oracle.integer_codes(n, k)
     assert_equal(product(native, a, b, None, "NT"), exact(a) @ exact(b).t())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, E4M3, E5M2, INT8], ids=str)
+@pytest.mark.parametrize(("k", "group"), [(64, 32), (4224, 32), (4224, 96), (8448, 4224)])
+def test_groups_of_whole_registers_across_the_long_steps_of_k(native, k, group, dtype):
+    values = torch.randint(-3, 4, (22, k)).float()
+    b = oracle.encode(values) if dtype == torch.uint8 else values.to(dtype)
+    for m, rows in itertools.product([1, 2, 3, 4, 7], [22, 2]):
+        a = torch.randint(-3, 4, (m, k)).float()
+        scale = torch.exp2(torch.randint(-2, 3, (rows, k // group)).float())
+        scaled = values * torch.from_numpy(oracle.spread(scale, b.shape))
+        assert_equal(product(native, a, b, scale, "NT"), a.double() @ scaled.double().t())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

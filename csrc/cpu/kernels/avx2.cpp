@@ -3,6 +3,7 @@
 
 #define LOWP_LANES 8
 #include "cpu/kernels/shuffle_decode.h"
+#include "cpu/kernels/shuffle_dot.h"
 #include "cpu/kernels/shuffle_encode.h"
 #include "cpu/kernels/shuffle_matmul.h"
 #include "cpu/kernels/table.h"

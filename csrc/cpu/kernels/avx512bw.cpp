@@ -3,6 +3,7 @@
 #define LOWP_LANES 16
 #include "cpu/kernels/avx512_vectors.h"
 #include "cpu/kernels/shuffle_decode.h"
+#include "cpu/kernels/shuffle_dot.h"
 #include "cpu/kernels/shuffle_encode.h"
 #include "cpu/kernels/shuffle_matmul.h"
 #include "cpu/kernels/table.h"

@@ -27,7 +27,7 @@ LOWP_INLINE Floats scales_of(const float* row, const LaneScales& scales, int64_t
                  load<Ints>(scales.picks + index * kLanes));
 }
 
-enum class DotScales { kNone, kValuesOfB, kSumsOfB, kSumsOfBoth };
+enum class DotScales { kNone, kValuesOfB, kRegistersOfB, kSumsOfB, kSumsOfBoth };
 
 // Multiplies one register of codes from each row of b.
 template <class Math, DotScales kScales, class Decoder, int kRows, int kWidth>
@@ -81,9 +81,9 @@ LOWP_INLINE void dot_chunk(const Decoder& decoder, const ThinArgs& args, const L
   }
 }
 
-// The loop over the rows' whole registers of codes.
+// The loop over the rows' whole registers of codes. A tier may specialize it.
 template <class Math, class Decoder, DotScales kScales, int kRows>
-class PlainDotLoop {
+class DotLoop {
  public:
   // The sums may take half of the registers.
   static constexpr int kFit = kLanes / kRows, kWidth = kFit >= 8 ? 4 : kFit >= 2 ? 2 : 1;
@@ -94,10 +94,6 @@ class PlainDotLoop {
       dot_chunk<Math, kScales>(decoder, args, scales, b, i, kChunk, sums);
   }
 };
-
-// A tier may specialize this.
-template <class Math, class Decoder, DotScales kScales, int kRows>
-class DotLoop : public PlainDotLoop<Math, Decoder, kScales, kRows> {};
 
 // Over all kLanes registers, lane i of the result is the sum of register i's lanes.
 template <int kFirst, int kCount, int kRows, int kWidth>
@@ -145,7 +141,9 @@ void dot_rows(const ThinArgs args, const LaneScales scales) {
     }
     Floats sums[kRows][kWidth] = {};
     // The tail goes first: after the loop, it would have GCC copy every sum on every step.
-    if (tail) dot_chunk<Math, kScales>(decoder, args, scales, b, chunks, tail, sums);
+    if constexpr (kScales != DotScales::kRegistersOfB) {  // whose K has no tail
+      if (tail) dot_chunk<Math, kScales>(decoder, args, scales, b, chunks, tail, sums);
+    }
     loop.run(decoder, args, scales, b, chunks, sums);
     float totals[kLanes];
     store(totals, sum_each<0, kLanes>(sums));
@@ -166,6 +164,10 @@ void dot(const ThinArgs& args, const LaneScales& scales) {
     return dot_rows<Math, Decoder, kOwn, kRows>(args, scales);
   if (scales.scaling == Scaling::kResult)
     return dot_rows<Math, Decoder, DotScales::kNone, kRows>(args, scales);
+  if constexpr (scales_by_registers(kLanes)) {
+    if (scales.by_registers)
+      return dot_rows<Math, Decoder, DotScales::kRegistersOfB, kRows>(args, scales);
+  }
   dot_rows<Math, Decoder, DotScales::kSumsOfB, kRows>(args, scales);
 }
 

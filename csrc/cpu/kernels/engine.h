@@ -103,7 +103,12 @@ struct LaneScales {
   const int32_t* picks;    // by [register][lane]: which of those to take
   const float* a;          // by [row][register][lane], or null
   int64_t a_stride;
+  // Each register of codes has one scale, at its window, and `a` stays in its own order.
+  bool by_registers;
 };
+
+// Measured on AVX2, where a permute across the register is slow.
+static constexpr bool scales_by_registers(int lanes) { return lanes == 8; }
 
 constexpr int kStreamPiece = 8;
 

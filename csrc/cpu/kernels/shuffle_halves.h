@@ -1,4 +1,4 @@
-// HiF8 and e4m3 codes to float16, which one instruction widens to float32.
+// 8-bit float codes to float16, which one instruction widens to float32.
 #pragma once
 
 #include "cpu/kernels/other_formats.h"
@@ -151,6 +151,15 @@ class E4m3HalfDecoder {
  private:
   Bytes low_bits_ = kept(Bytes{} + 0x7F), one_ = kept(Bytes{} + 1), nine_ = kept(Bytes{} + 9);
   Bytes twice_bias_ = kept(Bytes{} + (2 * e4m3::kBias - 1));  // the average rounds up
+};
+
+// An e5m2 code is a float16's high byte.
+struct E5m2HalfDecoder {
+  template <bool kAlwaysMend>
+  LOWP_INLINE bool decode(Words words, Halves& halves) const {
+    halves.store(Bytes{}, Bytes(in_widening_order(words)));
+    return false;
+  }
 };
 
 // Byte i of each word goes to quarter i of the register.
