@@ -22,8 +22,8 @@ from rows import ROOT
 METHOD = (
     "Each figure is the fastest of several rounds by the wall clock. Ours and its baselines take "
     "turns in one process, on weights that rotate through about 128 MiB. glibc keeps freed "
-    "memory unless a row's allocator is 'default'. In the table 'tokens' they run one after "
-    "another. perf/rows.py lists the fields and defaults."
+    "memory unless a row's allocator is 'default'. In the table 'tokens' the floats run first, "
+    "by themselves. perf/rows.py lists the fields and defaults."
 )
 # The shell's settings would change what is measured.
 _UNSET = ("OMP_", "GOMP_", "MKL_", "ONEDNN_", "ATEN_", "MALLOC_", "LOWP_")

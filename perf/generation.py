@@ -1,7 +1,6 @@
 """The models whose generation is timed, the ways to run them, and how a token is timed."""
 
 import functools
-import os
 import time
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ import lowp_ops
 from inputs import normal
 
 PROMPT_TOKENS, NEW_TOKENS, THREADS = 128, 16, 2
-ROUNDS = {"Llama 1B": 3, "SmolLM2": 5}  # of which the first warms up
+ROUNDS = {"Llama 1B": 3, "SmolLM2": 5}
+FAST_ENVIRONMENT = {"TRANSFORMERS_SDPA_FORCE_GQA": "1"}
 # Llama 3.2 1B and SmolLM2-135M. Both tie the head to the embedding.
 SHAPES = {
     "Llama 1B": transformers.LlamaConfig(
@@ -65,7 +65,7 @@ def frozen(name, dtype):
 
 
 def fast(model):
-    """The way of docs/generation.md. Changes the model, and returns options for `generate`."""
+    """The way of docs/generation.md, with FAST_ENVIRONMENT. Returns options for `generate`."""
     options = {
         "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe,
         "size_asserts": False,
@@ -78,7 +78,6 @@ def fast(model):
         return (compiled if input_ids.shape[1] == 1 else eager)(input_ids, **kwargs)
 
     model.forward = forward
-    os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"
     return {"cache_implementation": "static", "max_cache_len": PROMPT_TOKENS + 2 * NEW_TOKENS}
 
 

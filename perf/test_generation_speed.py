@@ -1,5 +1,6 @@
 """The time for each token of a prompt, and for each new one, beside llama.cpp and floats."""
 
+import collections
 import itertools
 import os
 import time
@@ -17,40 +18,41 @@ TARGETS = {"Llama 1B": 0.9, "SmolLM2": 1.25}  # for decoding the fast way, over 
 PATIENCE = 10  # seconds, after which a float model gets no further round
 
 
-@pytest.fixture(autouse=True)
-def _restore_environment():
-    """The fast way sets a variable, which must not reach the next model's other ways."""
-    with mock.patch.dict(os.environ):
-        yield
+def fastest(times):
+    return generation.Seconds(*map(min, zip(*times, strict=True)))
 
 
 @pytest.mark.parametrize("name", generation.SHAPES)
 def test_generate(record, set_threads, quick, name):
-    """One model at a time, since together they would not fit in memory."""
     if not llamacpp.programs():
         pytest.fail(llamacpp.MISSING, pytrace=False)
     set_threads(generation.THREADS)
     torch.compiler.reset()
     rounds, tokens = (1, 2) if quick else (generation.ROUNDS[name], generation.NEW_TOKENS)
 
-    def fastest(model, patience=float("inf"), **options):
-        deadline, times = time.monotonic() + patience, []
-        while len(times) < rounds and time.monotonic() < deadline:
-            times.append(generation.seconds(model, tokens, **options))
-        return generation.Seconds(*map(min, zip(*times, strict=True)))
+    def in_floats(dtype):
+        """One model at a time, since together they would not fit in memory."""
+        model, deadline, times = generation.plain(name, dtype), time.monotonic() + PATIENCE, []
+        while len(times) < rounds and (not times or time.monotonic() < deadline):
+            times.append(generation.seconds(model, tokens))
+        return fastest(times)
 
     types = dict.fromkeys([machine.FLOAT, torch.bfloat16])  # decoding gains from fewer bytes
-    baselines = {
-        "floats": {short_name(x): fastest(generation.plain(name, x), PATIENCE) for x in types}
-    }
-    file = llamacpp.model_file(name)
-    for build, program in llamacpp.programs().items():
-        baselines[build] = {"": llamacpp.seconds(program, file, rounds, tokens)}
-    model = generation.frozen(name, machine.FLOAT)
-    ours = {"plain": fastest(model)}
-    options = generation.fast(model)
-    generation.seconds(model, tokens, **options)  # compiles
-    ours["fast"] = fastest(model, **options)
+    baselines = {"floats": {short_name(x): in_floats(x) for x in types}}
+
+    # A shared machine's speed drifts within seconds, so the 8-bit sides take turns.
+    plain, compiled = (generation.frozen(name, machine.FLOAT) for _ in range(2))
+    options, file = generation.fast(compiled), llamacpp.model_file(name)
+    times = collections.defaultdict(list)
+    for _ in range(rounds):
+        for _ in range(1 if quick else 2):  # as many warm calls as llama.cpp gets
+            times["plain"].append(generation.seconds(plain, tokens))
+            with mock.patch.dict(os.environ, generation.FAST_ENVIRONMENT):
+                times["fast"].append(generation.seconds(compiled, tokens, **options))
+        for build, program in llamacpp.programs().items():
+            times[build].append(llamacpp.seconds(program, file, 1 if quick else 2, tokens))
+    ours = {way: fastest(times.pop(way)) for way in ("plain", "fast")}
+    baselines |= {build: {"": fastest(each)} for build, each in times.items()}
 
     for phase, way, against in itertools.product(["decoding", "prompt"], ours, baselines):
         theirs = {variant: getattr(each, phase) for variant, each in baselines[against].items()}

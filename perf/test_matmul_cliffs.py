@@ -221,7 +221,7 @@ def test_weight_gradients_of_mostly_empty_experts(cliff):
         lambda turn: out.fill_(1),
         work="grouped TN, 8 of 256 experts with 16 rows",
         against="filling the result",
-        rounds=6,
+        rounds=40,  # the heap can take a while to stop growing by a result in each
     )
 
 
