@@ -41,6 +41,9 @@ test-ascend: .venv/.dev
 # Triton decides at import whether it interprets, so each line is a process of its own.
 # With the pinned version, the rehearsal of `make gpu` runs `check`.
 OTHER_TRITONS := 3.6.0 3.8.0 3.9.0
+ifneq ($(filter-out 1 2,$(SAMPLE)),)
+OTHER_TRITONS := $(word $(shell expr $(or $(PART),0) % $(SAMPLE) % 3 + 1),$(OTHER_TRITONS))
+endif
 INTERPRETED := TRITON_INTERPRET=1 OMP_NUM_THREADS=1 LOWP_TEST_TARGETS=triton-interpreted
 test-triton: .venv/.dev $(OTHER_TRITONS:%=build/triton-%)
 	$(INTERPRETED) $(PYTEST) -k 'not test_check_passes' tests/gpu $(ARGS)

@@ -28,11 +28,13 @@ def on_reference(op, *arguments):
         return op(*arguments)
 
 
+@pytest.mark.sweep
 def test_the_check_command(cores, capsys):
     assert _cli.main(["check", "--backend", "ascend-model"]) == 0
     assert f"model of {cores} vector" in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 def test_linear_trains():
     def losses():
         torch.manual_seed(0)

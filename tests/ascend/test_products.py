@@ -75,6 +75,7 @@ def blocks_of(draw, shape, is_split):
     )
 
 
+@pytest.mark.sweep
 @given(data=st.data())
 def test_groups_with_any_blocks_of_scales(chip, data):
     draw, sizes = data.draw, st.sampled_from([1, 17, 64, 132, 300, 576])
@@ -131,6 +132,7 @@ class Allocations(TorchDispatchMode):
         return out
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("experts", [1, 3])
 def test_large_weights_take_bounded_scratch_and_no_wait(chip, experts):
     """Fine scales make three terms of each code, so the 910B needs panels of columns or experts."""
